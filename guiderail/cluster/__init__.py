@@ -1,0 +1,1 @@
+"""The config file, the Serve applications built from it, the launcher and the CLI."""

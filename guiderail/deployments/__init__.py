@@ -1,0 +1,1 @@
+"""The four Ray Serve deployments, and the messages between them."""

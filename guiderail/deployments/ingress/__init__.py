@@ -1,0 +1,1 @@
+"""The HTTP front: dialects, routing, and streams that outlive an engine."""

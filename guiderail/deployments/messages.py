@@ -1,0 +1,165 @@
+"""What passes between deployments.
+
+Old and new replicas talk during an upgrade. So a message is a msgpack array that grows only at
+its end, by fields with defaults: an old reader skips what it does not know, and a new one fills
+in what is missing. Ray carries the bytes, never a pickled class.
+"""
+
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from guiderail.errors import RequestError
+from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.conversation import Conversation, PlainPrompt
+
+
+class _Message(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    pass
+
+
+class Refusal(_Message, frozen=True, tag=0):
+    """A RequestError on its way to the ingress."""
+
+    message: str
+    param: str | None = None
+    code: str | None = None
+    status: int = 400
+
+    @classmethod
+    def of(cls, error: RequestError) -> "Refusal":
+        return cls(error.message, error.param, error.code, error.status)
+
+    def error(self) -> RequestError:
+        return RequestError(self.message, param=self.param, code=self.code, status=self.status)
+
+
+class PrepareRequest(_Message, frozen=True):
+    request_id: str
+    model: str
+    prompt: Conversation | PlainPrompt
+    tokens_only: bool = False
+    """For counting tokens: no grammar is built."""
+
+
+class Prepared(_Message, frozen=True, tag=1):
+    prompt: bytes
+    """Token ids, packed so that the ingress passes a million of them on untouched."""
+    table_digest: str
+    constraint: Constraint | None = None
+    images: tuple[bytes, ...] = ()
+
+
+class GrammarRequest(_Message, frozen=True):
+    request_id: str
+    model: str
+    constraint: Constraint
+
+
+class GrammarReady(_Message, frozen=True, tag=2):
+    key: str
+
+
+class Sampling(_Message, frozen=True):
+    """Verified sampling values. None takes the value from the model's generation config."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    logprobs: int | None = None
+    """How many alternatives to report beside each token; None reports no logprobs."""
+    logit_bias: dict[int, float] | None = None
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    custom_params: dict[str, Any] | None = None
+
+
+class EngineRequest(_Message, frozen=True):
+    request_id: str
+    prepared: Prepared
+    sampling: Sampling
+    """As for the whole turn. The engine takes `generated` off the token limits."""
+    generated: tuple[int, ...] = ()
+    """The turn so far, when it resumes. It follows the prompt and is replayed into the grammar."""
+    resumed: bool = False
+    """A turn that was admitted once is not refused for a full queue."""
+
+
+class Admitted(_Message, frozen=True, tag=3):
+    """An engine's first reply, unless it refuses."""
+
+    replica: str
+    prompt_tokens: int
+    """With images expanded, and without `generated`."""
+    max_tokens: int
+    """The most that the whole turn may have, `generated` included."""
+
+
+class Declined(_Message, frozen=True, tag=4):
+    """This replica cannot serve the request, but another may."""
+
+    replica: str
+    reason: str
+    """`full`, `dead`, or `stale` when its vocabulary is not the prompt's."""
+
+
+class TokenLogprobs(_Message, frozen=True):
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest token ids with their logprobs, best first."""
+
+
+class Delta(_Message, frozen=True, tag=5):
+    """Sent for every engine step, so it stays small. The last one holds the stop token."""
+
+    token_ids: list[int]
+    finish_reason: str | None = None
+    """The engine's own word, which the ingress may not know."""
+    cached_tokens: int = 0
+    """Prompt tokens that the prefix cache held; on the first delta only."""
+    logprobs: list[TokenLogprobs] | None = None
+
+
+class EngineLoad(_Message, frozen=True):
+    replica: str
+    running: int
+    queued: int
+    max_model_len: int
+    steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+encode = msgspec.msgpack.Encoder().encode
+
+prepare_requests = msgspec.msgpack.Decoder(PrepareRequest)
+prepare_replies = msgspec.msgpack.Decoder[Prepared | Refusal](Prepared | Refusal)
+grammar_requests = msgspec.msgpack.Decoder(GrammarRequest)
+grammar_replies = msgspec.msgpack.Decoder[GrammarReady | Refusal](GrammarReady | Refusal)
+engine_requests = msgspec.msgpack.Decoder(EngineRequest)
+EngineReply = Admitted | Declined | Delta | Refusal
+engine_replies = msgspec.msgpack.Decoder[EngineReply](EngineReply)
+engine_loads = msgspec.msgpack.Decoder(EngineLoad)
+
+_ID_BYTES = array("I").itemsize
+
+
+def pack_ids(token_ids: Iterable[int]) -> bytes:
+    return array("I", token_ids).tobytes()
+
+
+def unpack_ids(packed: bytes) -> list[int]:
+    return array("I", packed).tolist()
+
+
+def count_ids(packed: bytes) -> int:
+    return len(packed) // _ID_BYTES

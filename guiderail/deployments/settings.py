@@ -1,0 +1,110 @@
+"""The parts of the config that deployments read. `docs/configuration.md` describes each key."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from guiderail.parsers.family import GrammarLevel
+
+FRONT_APP = "guiderail"
+ENGINE_DEPLOYMENT = "Engine"
+REDIS_URL_VARIABLE = "GUIDERAIL_REDIS_URL"
+API_KEYS_VARIABLE = "GUIDERAIL_API_KEYS"
+
+Device = Literal["cpu", "gpu"]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def engine_app(model: str) -> str:
+    """The name of the Serve application that holds a model's engine pool."""
+    return f"model-{model.replace('/', '--')}"
+
+
+def redis_url_on_node(configured: str | None) -> str | None:
+    """A URL in the node's environment keeps its password out of the Serve config."""
+    return configured or os.environ.get(REDIS_URL_VARIABLE) or None
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Replicas(Settings):
+    min: Count = 1
+    max: Positive = 1
+    target_requests: Positive | None = None
+    """Running and queued requests per replica, above which the deployment grows."""
+    upscale_delay_s: Seconds | None = None
+    downscale_delay_s: Seconds | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _max_follows_min(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "max" not in given and given.get("min") not in (0, "0"):
+            return given | {"max": given.get("min", 1)}
+        return given
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+class EngineSettings(Settings):
+    """The keys of a model whose change reloads it."""
+
+    source: Annotated[str, Field(min_length=1)]
+    family: str | None = None
+    tensor_parallel: Positive = 1
+    pipeline_parallel: Positive = 1
+    expert_parallel: bool = False
+    gpus_per_node: Positive = 8
+    """A replica that needs more GPUs than this spans nodes."""
+    node_labels: dict[str, str] = {}
+    speculative: dict[str, Any] | None = None
+    grammar_drafts: bool = False
+    trust_remote_code: bool = False
+    engine: dict[str, Any] = {}
+
+
+class ModelSettings(EngineSettings):
+    replicas: Replicas = Replicas()
+    max_queued: Count = 64
+    tool_grammar: GrammarLevel = "full"
+    max_thinking_tokens: Count | None = None
+    wake_timeout_s: Seconds = 300
+    """How long a request waits for a replica to start, or to replace a dead one."""
+    drain_timeout_s: Seconds = 1800
+    """How long a stopping replica may take to finish its streams."""
+
+
+class GrammarSettings(Settings):
+    compile_timeout_s: Seconds = 30
+    compile_memory_mb: Positive = 4096
+    expiry_s: Seconds = 7 * 24 * 3600
+    warm_keys: Count = 64
+
+
+class AuthSettings(Settings):
+    keys_file: str | None = None
+    allow_anonymous: bool = False
+
+
+class FrontSettings(Settings):
+    """The `user_config` of the ingress, the preprocessor and the grammar service.
+
+    Serve applies a change to it in place, so adding a model or moving a weight drops no stream.
+    """
+
+    models: dict[str, ModelSettings]
+    routes: dict[str, dict[str, Weight]] = {}
+    redis_url: str | None = None
+    grammars: GrammarSettings = GrammarSettings()
+    auth: AuthSettings = AuthSettings()
+    response_expiry_s: Seconds = 24 * 3600
+    slow_reader_timeout_s: Seconds = 60

@@ -1,0 +1,1 @@
+"""Constraints, their cache keys, and the cache that shares compiled grammars."""

@@ -1,0 +1,1 @@
+"""The wire formats of model families: prompts in, grammars, and events out."""

@@ -1,0 +1,63 @@
+"""What a model family provides: a prompt, a grammar and a parser, which agree with each other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.conversation import Conversation
+from guiderail.parsers.events import Event
+from guiderail.parsers.vocabulary import Vocabulary
+
+GrammarLevel = Literal["full", "names", "off"]
+"""How much of a call is constrained: all of its schema, the tool's name and the form, or none."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Sequence[int]
+    images: tuple[bytes, ...] = ()
+
+
+class OutputParser(ABC):
+    """Reads one turn. Its cost is linear in the output, and chunking never changes the result."""
+
+    in_reasoning: bool = False
+    """Whether the model has yet to leave its reasoning."""
+    reasoning_tokens: int = 0
+    """Tokens read as reasoning so far, without the markers round them."""
+
+    @abstractmethod
+    def feed(self, token_ids: Sequence[int]) -> list[Event]:
+        """Takes the next tokens, the stop token among them, and holds back what is undecided."""
+
+    @abstractmethod
+    def finish(self, *, cut: bool) -> list[Event]:
+        """Releases what was held back. A turn that was `cut` short never has a call made valid."""
+
+    def reasoning_close(self) -> list[int]:
+        """The tokens that end reasoning from here: the whole marker, or the rest of a begun one."""
+        return []
+
+
+class Family(ABC):
+    """One checkpoint's wire format. Safe to share between threads."""
+
+    name: ClassVar[str]
+    vocabulary: Vocabulary
+
+    @abstractmethod
+    def thinks(self, conversation: Conversation) -> bool:
+        """The one decision that the prompt, the grammar and the parser all follow."""
+
+    @abstractmethod
+    def prompt(self, conversation: Conversation) -> Prompt:
+        """Raises RequestError for what this model cannot be shown."""
+
+    @abstractmethod
+    def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
+        """The grammar of the whole turn. Raises RequestError for what cannot be enforced."""
+
+    @abstractmethod
+    def parser(self, conversation: Conversation) -> OutputParser: ...

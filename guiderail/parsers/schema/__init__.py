@@ -1,0 +1,1 @@
+"""JSON Schema: resolving it, turning it into grammar rules, and validating against it."""
