@@ -95,11 +95,8 @@ class AuthSettings(Settings):
     allow_anonymous: bool = False
 
 
-class FrontSettings(Settings):
-    """The `user_config` of the ingress, the preprocessor and the grammar service.
-
-    Serve applies a change to it in place, so adding a model or moving a weight drops no stream.
-    """
+class ServingSettings(Settings):
+    """The top-level keys of the config that the front deployments read."""
 
     models: dict[str, ModelSettings]
     routes: dict[str, dict[str, Weight]] = {}
@@ -108,3 +105,15 @@ class FrontSettings(Settings):
     auth: AuthSettings = AuthSettings()
     response_expiry_s: Seconds = 24 * 3600
     slow_reader_timeout_s: Seconds = 60
+    silent_engine_timeout_s: Annotated[float, Field(ge=10, allow_inf_nan=False)] = 30
+    """A stream whose replica sends nothing for this long goes on at another."""
+
+
+class FrontSettings(ServingSettings):
+    """The `user_config` of the ingress, the preprocessor and the grammar service.
+
+    Serve applies a change to it in place, so adding a model or moving a weight drops no stream.
+    """
+
+    keys_required: bool = False
+    """The API listens beyond loopback: an ingress that finds no keys must refuse everybody."""
