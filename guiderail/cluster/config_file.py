@@ -1,0 +1,168 @@
+"""Reads a YAML or JSON file, as people save it, into plain values that remember their lines."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from guiderail.cluster.errors import ConfigError, Key
+
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+_TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
+_TEXT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp")}
+_MAX_DEPTH = 32
+_MAX_VALUES = 100_000
+
+# The braces of ${VAR} would end a YAML flow mapping, so they are hidden from the parser.
+_OPEN, _CLOSE = "\ue000", "\ue001"
+_WRITTEN_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*(?::-[^{}\n]*)?)\}")
+_HIDDEN_VARIABLE = re.compile(rf"(\$?)\${_OPEN}((\w+)(?::-([^{_CLOSE}]*))?){_CLOSE}")
+
+_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
+_DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)", re.ASCII)
+_TRUTH = {"true": True, "false": False}
+_UNQUOTED_TRUTH = _TRUTH | {"yes": True, "on": True, "no": False, "off": False}
+_UNTYPED_SECTIONS = ("engine", "speculative")
+_TEXT_KEY_ENDINGS = ("source", "revision", "name", "model", "tokenizer", "_dir", "_path", "_file")
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Key, int] = {}
+        self._yaml = YAML(typ="safe", pure=True)
+        self._values_read = 0
+        root = self._parse(self._read())
+        if not isinstance(root, MappingNode):
+            raise ConfigError(f"{path}: expected settings, such as `models:`")
+        self.values: dict[str, Any] = self._value(root, ())
+
+    def describe(self, key: Key, message: str) -> str:
+        """For a key that the file lacks, the line is that of its nearest parent."""
+        parents = (key[:length] for length in range(len(key), 0, -1))
+        line = next((self._lines[parent] for parent in parents if parent in self._lines), 1)
+        return f"{self.path}:{line}: {'.'.join(key) or 'top level'}: {message}"
+
+    def _error(self, key: Key, message: str) -> ConfigError:
+        return ConfigError(self.describe(key, message))
+
+    def _read(self) -> str:
+        try:
+            data = self.path.read_bytes()
+        except OSError as error:
+            raise ConfigError(f"{self.path}: {error.strerror}") from None
+        try:
+            return data.decode(_encoding(data)).lstrip("\ufeff")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ConfigError(f"{self.path}:{line}: save the file as UTF-8") from None
+
+    def _parse(self, text: str) -> Any:
+        text = _WRITTEN_VARIABLE.sub(rf"${_OPEN}\1{_CLOSE}", text)
+        text = re.sub(r"\r\n?", "\n", text)
+        # YAML refuses tabs where editors leave them: at the end of a line, and throughout JSON.
+        text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
+        if text.lstrip().startswith("{"):
+            text = text.replace("\t", " ")
+        try:
+            return self._yaml.compose(text)
+        except MarkedYAMLError as error:
+            # The error's own text quotes the line, which may hold a password.
+            line = error.problem_mark.line + 1
+            problem = ", ".join(filter(None, (error.context, error.problem)))
+            if "'\\t'" in problem:
+                problem = "indent with spaces, not tabs"
+            raise ConfigError(f"{self.path}:{line}: {problem}") from None
+        except (YAMLError, RecursionError) as error:
+            raise ConfigError(f"{self.path}: not YAML: {str(error).splitlines()[0]}") from None
+
+    def _value(self, node: Node, key: Key) -> Any:
+        self._values_read += 1
+        if len(key) > _MAX_DEPTH or self._values_read > _MAX_VALUES:
+            raise self._error(key[:4], "too deep or too large; does an anchor contain itself?")
+        if isinstance(node, ScalarNode):
+            return self._scalar(node, key)
+        if isinstance(node, SequenceNode):
+            return [self._value(item, (*key, str(at))) for at, item in enumerate(node.value)]
+        values = {}
+        for name, (name_node, value_node) in self._entries(node, key).items():
+            self._lines[(*key, name)] = name_node.start_mark.line + 1
+            if key or not name.startswith("x-"):  # Top-level x- keys only hold anchors.
+                values[name] = self._value(value_node, (*key, name))
+        return values
+
+    def _entries(self, node: Node, key: Key, depth: int = 0) -> dict[str, tuple[Node, Node]]:
+        if not isinstance(node, MappingNode) or depth > _MAX_DEPTH:
+            raise self._error(key, "`<<` takes other mappings")
+        own: dict[str, tuple[Node, Node]] = {}
+        merged: dict[str, tuple[Node, Node]] = {}
+        for name_node, value_node in node.value:
+            if name_node.tag == _MERGE_TAG:
+                sources = value_node.value if isinstance(value_node, SequenceNode) else [value_node]
+                for source in sources:
+                    merged = self._entries(source, key, depth + 1) | merged
+                continue
+            if not isinstance(name_node, ScalarNode):
+                raise self._error(key, "a key must be a name")
+            name = self._expand(name_node.value, key)
+            if name in own:
+                self._lines[(*key, name)] = name_node.start_mark.line + 1
+                first = own[name][0].start_mark.line + 1
+                raise self._error((*key, name), f"repeats the key on line {first}")
+            own[name] = (name_node, value_node)
+        return merged | own
+
+    def _scalar(self, node: ScalarNode, key: Key) -> Any:
+        if node.tag not in _TYPED_TAGS | _TEXT_TAGS:
+            raise self._error(key, f"the tag {node.tag} is not supported")
+        text = self._expand(node.value, key)
+        section = key[2] if len(key) > 3 and key[0] == "models" else None
+        is_text = section == "node_labels" or (
+            key[0] != "routes" and key[-1].endswith(_TEXT_KEY_ENDINGS)
+        )
+        if is_text and not node.tag.endswith(("null", "bool")):
+            return text
+        if node.tag in _TYPED_TAGS and section != "node_labels":
+            try:
+                return self._yaml.constructor.construct_object(node)
+            except (ValueError, KeyError):
+                raise self._error(key, f"not a valid {node.tag.rpartition(':')[2]}") from None
+        if section in _UNTYPED_SECTIONS:
+            return _guess_type(text, quoted=bool(node.style))
+        return text
+
+    def _expand(self, text: str, key: Key) -> str:
+        def value_of(match: re.Match[str]) -> str:
+            escaped, written, name, default = match.groups()
+            if escaped:
+                return f"${{{written}}}"
+            if default is not None:
+                return os.environ.get(name) or default
+            if name not in os.environ:
+                raise self._error(key, f"the environment variable {name} is not set")
+            return os.environ[name]
+
+        return _HIDDEN_VARIABLE.sub(value_of, text)
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8")
+
+
+def _guess_type(text: str, *, quoted: bool) -> Any:
+    """For vLLM's settings, which no schema of ours converts."""
+    word = text.strip().lower()
+    if _INTEGER.fullmatch(word):
+        return int(word)
+    if _DECIMAL.fullmatch(word):
+        return float(word)
+    return (_TRUTH if quoted else _UNQUOTED_TRUTH).get(word, text)
