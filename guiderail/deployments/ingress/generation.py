@@ -96,7 +96,8 @@ class Run(Protocol):
 @dataclass(frozen=True)
 class Tokenized:
     token_ids: list[int]
-    max_model_len: int
+    max_model_len: int | None
+    """None while the model has no replica to say it."""
 
 
 class Pipeline(Protocol):

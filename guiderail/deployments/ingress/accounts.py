@@ -1,0 +1,148 @@
+"""What becomes of each request: a log line, Prometheus metrics, and the totals of `status`."""
+
+import logging
+import time
+from collections import Counter as Tally
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.serve.metrics import Counter, Histogram
+
+from guiderail.deployments.ingress.run import EngineRun
+from guiderail.errors import RequestError
+
+logger = logging.getLogger("ray.serve")
+
+ArmTotals = Mapping[tuple[str, str], Mapping[str, float]]
+
+_ARM = ("route", "model")
+_FIRST_TOKEN_BUCKETS_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
+_COUNTERS = {
+    "fallbacks": "Requests that went to another arm because this one was down.",
+    "resumes": "Times that a turn went on after it lost its replica.",
+    "prompt_tokens": "Prompt tokens.",
+    "cached_tokens": "Prompt tokens that a prefix cache held.",
+    "completion_tokens": "Generated tokens.",
+    "generation_seconds": "Time from each choice's first token to its last.",
+    "calls": "Finished tool calls.",
+    "misfit_calls": "Finished tool calls that do not fit their schema.",
+    "answers": "Finished JSON answers.",
+    "misfit_answers": "Finished JSON answers that do not fit their schema.",
+}
+_OUTCOMES = {429: "overloaded", 503: "unavailable", 500: "error"}
+
+
+@dataclass
+class Entry:
+    """One request. For a model that was asked for by name, `route` is that name."""
+
+    request_id: str
+    route: str
+    model: str
+    constraint: str = "none"
+    started_at: float = field(default_factory=time.monotonic)
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self._totals: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+        self._counters = {
+            name: Counter(f"guiderail_{name}", description, tag_keys=_ARM)
+            for name, description in _COUNTERS.items()
+        }
+        self._requests = Counter(
+            "guiderail_requests", "Ended requests.", tag_keys=(*_ARM, "constraint", "outcome")
+        )
+        self._first_token = Histogram(
+            "guiderail_first_token_seconds",
+            "Time from a decoded request to its first token.",
+            boundaries=_FIRST_TOKEN_BUCKETS_S,
+            tag_keys=_ARM,
+        )
+
+    def totals(self) -> ArmTotals:
+        return dict(self._totals)
+
+    def fell_back(self, entry: Entry) -> None:
+        self._add(entry, {"fallbacks": 1})
+
+    def not_admitted(self, entry: Entry, error: BaseException) -> None:
+        self._end(entry, _outcome(error))
+
+    def closed(self, entry: Entry, run: EngineRun) -> None:
+        usage = run.usage
+        fits = [turn.choice.fit for turn in run.turns]
+        misfits = [misfit.call_index is None for fit in fits for misfit in fit.misfits]
+        amounts: dict[str, float] = {
+            "resumes": sum(len(turn.lost_at) for turn in run.turns),
+            "prompt_tokens": usage.prompt_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "calls": sum(fit.calls for fit in fits),
+            "misfit_calls": misfits.count(False),
+            "answers": sum(fit.answers for fit in fits),
+            "misfit_answers": misfits.count(True),
+        }
+        if run.first_token_at is not None:
+            wait = run.first_token_at - entry.started_at
+            self._first_token.observe(wait, tags={"route": entry.route, "model": entry.model})
+            seconds = (run.last_token_at - run.first_token_at) * len(run.turns)
+            amounts |= {"first_tokens": 1, "first_token_s": wait, "generation_seconds": seconds}
+        self._add(entry, amounts)
+        if run.failure:
+            self._end(entry, _outcome(run.failure))
+        else:
+            finished = all(turn.choice.finished for turn in run.turns)
+            self._end(entry, "ok" if finished else "cancelled")
+
+    def _end(self, entry: Entry, outcome: str) -> None:
+        self._add(entry, {"requests": 1, "errors": outcome in _OUTCOMES.values()})
+        tags = {"route": entry.route, "model": entry.model, "constraint": entry.constraint}
+        self._requests.inc(tags=tags | {"outcome": outcome})
+        logger.info(
+            "Request %s: %s by %s in %.3f s",
+            *(entry.request_id, outcome, entry.model, time.monotonic() - entry.started_at),
+        )
+
+    def _add(self, entry: Entry, amounts: Mapping[str, float]) -> None:
+        totals = self._totals[entry.route, entry.model]
+        for name, amount in amounts.items():
+            if amount > 0:
+                totals[name] = totals.get(name, 0) + amount
+                if name in self._counters:
+                    tags = {"route": entry.route, "model": entry.model}
+                    self._counters[name].inc(amount, tags=tags)
+
+
+def arm_report(
+    routes: Mapping[str, Mapping[str, float]], replica_totals: Iterable[ArmTotals]
+) -> list[dict[str, Any]]:
+    """A row for each arm, summed over the ingress replicas that are running now."""
+    summed: dict[tuple[str, str], Any] = defaultdict(Tally)
+    for totals in replica_totals:
+        for arm, amounts in totals.items():
+            summed[arm].update(amounts)
+    return [
+        {"route": route, "model": model, "weight": weight} | _figures(summed[route, model])
+        for route, weights in routes.items()
+        for model, weight in weights.items()
+    ]
+
+
+def _figures(total: Mapping[str, float]) -> dict[str, Any]:
+    def ratio(amount: float, per: str) -> float | None:
+        return amount / total[per] if total[per] else None
+
+    return {name: total[name] for name in ("requests", "errors", "fallbacks", "calls")} | {
+        "first_token_s": ratio(total["first_token_s"], "first_tokens"),
+        "tokens_per_s": ratio(total["completion_tokens"], "generation_seconds"),
+        "fitting_share": ratio(total["calls"] - total["misfit_calls"], "calls"),
+    }
+
+
+def _outcome(error: BaseException) -> str:
+    if isinstance(error, RequestError):
+        return _OUTCOMES.get(error.status, "refused")
+    return "error" if isinstance(error, Exception) else "cancelled"

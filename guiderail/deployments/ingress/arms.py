@@ -1,0 +1,41 @@
+"""Which model of a route serves a caller."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+
+from guiderail.deployments import messages
+from guiderail.parsers.conversation import Conversation, PlainPrompt
+
+_PLAIN_OPENING = 256
+
+
+def order_arms(route: str, weights: Mapping[str, float], caller: str) -> list[str]:
+    """The caller's arm, then the arms to fall back to. An arm of weight 0 is in neither.
+
+    Each arm draws a time from a hash, at a rate equal to its weight, and the earliest wins
+    (weighted rendezvous hashing). That needs no state, and a change to one arm's weight moves
+    callers only to or from that arm. The hash must never change: it keeps callers on their arms.
+    """
+
+    def drawn_time(arm: str) -> float:
+        digest = hashlib.sha256(f"{route}\n{arm}\n{caller}".encode(errors="replace")).digest()
+        uniform = (int.from_bytes(digest[:6]) + 0.5) / (1 << 48)
+        return -math.log(uniform) / weights[arm]
+
+    return sorted((arm for arm, weight in weights.items() if weight > 0), key=drawn_time)
+
+
+def opening(prompt: Conversation | PlainPrompt) -> str:
+    """Names a conversation by what its later turns repeat: all up to the first user message."""
+    digest = hashlib.sha256()
+    if isinstance(prompt, PlainPrompt):
+        digest.update(messages.encode(prompt.content[:_PLAIN_OPENING]))
+        return digest.hexdigest()
+    for message in prompt.messages:
+        digest.update(message.role.encode())
+        for part in message.content:
+            digest.update(part.encode() if isinstance(part, str) else part.data)
+        if message.role == "user":
+            break
+    return digest.hexdigest()

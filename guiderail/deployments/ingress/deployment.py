@@ -1,0 +1,26 @@
+"""The ingress as Serve runs it."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from guiderail.deployments.ingress.accounts import ArmTotals
+from guiderail.deployments.ingress.api.app import create_app
+from guiderail.deployments.ingress.pipeline import ClusterPipeline
+from guiderail.deployments.settings import FrontSettings
+
+
+@serve.ingress()
+class Ingress:
+    def __init__(self, preprocessor: Any, grammar_service: Any) -> None:
+        self._pipeline = ClusterPipeline(preprocessor, grammar_service)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._pipeline, lambda: self._pipeline.settings)
+
+    async def reconfigure(self, config: dict[str, Any]) -> None:
+        await self._pipeline.configure(FrontSettings.model_validate(config))
+
+    async def arm_totals(self) -> ArmTotals:
+        return self._pipeline.accounts.totals()

@@ -1,0 +1,155 @@
+"""A leg is the stretch of a turn that one engine replica generates."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.serve.exceptions import BackPressureError
+
+from guiderail.deployments import messages
+from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S
+from guiderail.deployments.ingress.pools import Pools
+from guiderail.deployments.messages import Admitted, Declined, Delta, EngineRequest, Refusal
+from guiderail.errors import RequestError
+
+# The router offers the idlest replicas first, so when this many are full, all are.
+_FULL_REPLICAS_TRIED = 3
+
+
+class PoolDown(Exception):
+    """No replica of the model can serve, and the request has another arm to go to."""
+
+
+class StalePrompt(Exception):
+    """The model was replaced, and the prompt was tokenized for the other version."""
+
+
+class LegLost(Exception):
+    """The replica died, stopped or fell silent before the turn ended."""
+
+
+class Leg:
+    def __init__(self, replies: Any, admitted: Admitted) -> None:
+        self._replies = replies
+        self.admitted = admitted
+        self._heard = True
+
+    async def next_delta(self) -> Delta:
+        try:
+            reply = messages.engine_replies.decode(await anext(self._replies))
+        except (StopAsyncIteration, *REPLICA_LOST) as loss:
+            raise LegLost(type(loss).__name__) from None
+        self._heard = True
+        if isinstance(reply, Delta) and reply.finish_reason != "abort":
+            return reply
+        if isinstance(reply, Refusal):
+            raise reply.error()
+        raise LegLost(reply.reason if isinstance(reply, Declined) else "aborted")
+
+    @contextlib.contextmanager
+    def watched(self, silence_s: float) -> Iterator[None]:
+        """Ends the leg on the way out, or once it has been silent for `silence_s` at least.
+
+        A node that loses power closes no connection. A live engine sends empty deltas.
+        """
+        loop = asyncio.get_running_loop()
+
+        def check() -> None:
+            nonlocal timer
+            if self._heard:
+                self._heard = False
+                timer = loop.call_later(silence_s, check)
+            else:
+                self._replies.cancel()
+
+        timer = loop.call_soon(check)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self._replies.cancel()
+
+
+@dataclass
+class LegFinder:
+    """Finds the replicas for the legs of one turn, avoiding those that have failed it."""
+
+    pools: Pools
+    model: str
+    affinity: str
+    patience_s: float
+    silence_s: float
+    has_other_arm: bool = False
+    failed: set[str] = field(default_factory=set)
+
+    async def start(self, request: EngineRequest) -> Leg:
+        try:
+            async with asyncio.timeout(self.patience_s):
+                return await self._start(messages.encode(request), resumed=request.resumed)
+        except TimeoutError:
+            message = f"No replica of {self.model!r} was ready within {self.patience_s:g} s"
+            raise RequestError(message, code="unavailable", status=503) from None
+
+    async def _start(self, payload: bytes, *, resumed: bool) -> Leg:
+        may_fall_back = self.has_other_arm and not resumed
+        declined: dict[str, str] = {}
+        while True:
+            try:
+                reply = await self._ask(payload, {*declined, *self.failed}, may_fall_back)
+            except BackPressureError:
+                if not resumed:
+                    raise self._overloaded() from None
+                reply = None
+            if isinstance(reply, Leg):
+                return reply
+            if reply is not None:
+                untried_remain = reply.replica not in declined
+                declined[reply.replica] = reply.reason
+                full = sum(reason == "full" for reason in declined.values())
+                if untried_remain and full < _FULL_REPLICAS_TRIED:
+                    continue
+                if full:
+                    raise self._overloaded()
+                if "stale" in declined.values() and not resumed:
+                    raise StalePrompt
+            if may_fall_back:
+                raise PoolDown
+            await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def _ask(
+        self, payload: bytes, avoid: set[str], may_fall_back: bool
+    ) -> Leg | Declined | None:
+        """None when no replica answered."""
+        replies = self.pools.generate(self.model, payload, self.affinity, avoid)
+        try:
+            async with asyncio.timeout(self.silence_s):
+                first = self._unless_down(replies) if may_fall_back else anext(replies)
+                reply = messages.engine_replies.decode(await first)
+        except (TimeoutError, StopAsyncIteration, *REPLICA_LOST):
+            replies.cancel()
+            return None
+        except BaseException:
+            replies.cancel()
+            raise
+        if isinstance(reply, Admitted):
+            return Leg(replies, reply)
+        replies.cancel()
+        if isinstance(reply, Refusal):
+            raise reply.error()
+        assert isinstance(reply, Declined)
+        return reply
+
+    async def _unless_down(self, replies: Any) -> bytes:
+        first: asyncio.Future[bytes] = asyncio.ensure_future(anext(replies))
+        try:
+            while not (await asyncio.wait([first], timeout=RETRY_PAUSE_S))[0]:
+                if await self.pools.is_down(self.model):
+                    raise PoolDown
+            return first.result()
+        finally:
+            first.cancel()
+
+    def _overloaded(self) -> RequestError:
+        return RequestError(f"The queue of {self.model!r} is full", code="overloaded", status=429)

@@ -1,0 +1,104 @@
+"""The deployment that turns a conversation into token ids and a constraint that compiles."""
+
+import asyncio
+import hashlib
+import logging
+from typing import Any
+
+import msgspec
+from cachetools import LRUCache
+from ray.serve.metrics import Counter
+
+from guiderail.deployments import messages
+from guiderail.deployments.catalog import Catalog
+from guiderail.deployments.grammar_client import GrammarClient
+from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
+from guiderail.deployments.preparation import constrain, render, with_constraint
+from guiderail.deployments.settings import FrontSettings
+from guiderail.errors import RequestError
+from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.family import Family, GrammarLevel
+
+logger = logging.getLogger("ray.serve")
+
+_KEPT_SPEC_CHARACTERS = 128 << 20
+# Below this, a prompt renders in about the time that handing it to a thread would take.
+_SMALL_REQUEST_BYTES = 4096
+
+
+class Preprocessor:
+    def __init__(self, grammar_service: Any) -> None:
+        self._grammars = GrammarClient(grammar_service)
+        self._catalog = Catalog()
+        self._constraints: LRUCache[tuple[Family, bytes], Constraint] = LRUCache(
+            _KEPT_SPEC_CHARACTERS, getsizeof=lambda constraint: len(constraint.spec) + 500
+        )
+        self._loosened = Counter(
+            "guiderail_loosened_grammars",
+            "Requests whose tool grammar was refused, and fell back to names only.",
+            tag_keys=("model",),
+        )
+
+    async def reconfigure(self, config: dict[str, Any]) -> None:
+        await self._catalog.update(FrontSettings.model_validate(config).models)
+
+    async def prepare(self, payload: bytes) -> bytes:
+        request = messages.prepare_requests.decode(payload)
+        try:
+            return messages.encode(await self._prepare(request, len(payload)))
+        except RequestError as error:
+            return messages.encode(Refusal.of(error))
+
+    async def _prepare(self, request: PrepareRequest, size: int) -> Prepared:
+        family = await self._catalog.family(request.model)
+        if size < _SMALL_REQUEST_BYTES:
+            prompt = render(family, request.prompt)
+        else:
+            prompt = await asyncio.to_thread(render, family, request.prompt)
+        constraint = None if request.tokens_only else await self._constraint(request, family)
+        return with_constraint(family, prompt, constraint)
+
+    async def _constraint(self, request: PrepareRequest, family: Family) -> Constraint | None:
+        prompt = request.prompt
+        has_tools = isinstance(prompt, Conversation) and bool(prompt.offered_tools)
+        if not has_tools and prompt.answer is None:
+            return None
+        level = self._catalog.models[request.model].tool_grammar
+        refusal = None
+        for attempt in (level, "names") if has_tools and level == "full" else (level,):
+            constraint = await self._build(family, prompt, attempt)
+            if constraint is None:
+                return None
+            try:
+                digest = family.vocabulary.table.digest
+                await self._grammars.ensure(request.request_id, request.model, digest, constraint)
+            except RequestError as error:
+                if error.status != 400:
+                    raise
+                refusal = error
+                continue
+            if refusal:
+                logger.warning("Request %s: only tool names are constrained", request.request_id)
+                self._loosened.inc(tags={"model": request.model})
+            return constraint
+        assert refusal is not None
+        param = prompt.answer.param if prompt.answer else "tools"
+        raise RequestError(f"{param}: {refusal.message}", param=param, code=refusal.code)
+
+    async def _build(
+        self, family: Family, prompt: Conversation | PlainPrompt, level: GrammarLevel
+    ) -> Constraint | None:
+        """An agent sends the same tools at every turn, so the history is left out of the key."""
+        if isinstance(prompt, Conversation):
+            terms = msgspec.structs.replace(prompt, messages=(), tools=prompt.offered_tools)
+            described = messages.encode((terms, family.thinks(prompt), level))
+        else:
+            described = messages.encode(prompt.answer)
+        key = family, hashlib.blake2b(described).digest()
+        constraint = self._constraints.get(key)
+        if constraint is None:
+            constraint = await asyncio.to_thread(constrain, family, prompt, level)
+            if constraint and len(constraint.spec) < _KEPT_SPEC_CHARACTERS // 8:
+                self._constraints[key] = constraint
+        return constraint
