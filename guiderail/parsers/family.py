@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.checkpoint import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.events import Event
 from guiderail.parsers.vocabulary import Vocabulary
@@ -45,7 +46,13 @@ class Family(ABC):
     """One checkpoint's wire format. Safe to share between threads."""
 
     name: ClassVar[str]
+    markers: ClassVar[tuple[str, ...]]
+    """The control tokens that a checkpoint must have, by which it is also detected."""
     vocabulary: Vocabulary
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        """Raises CheckpointError."""
+        self.vocabulary = checkpoint.vocabulary
 
     @abstractmethod
     def thinks(self, conversation: Conversation) -> bool:

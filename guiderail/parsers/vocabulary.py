@@ -1,7 +1,9 @@
 """A checkpoint's tokens, with text and control tokens kept apart."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from guiderail.grammar_cache.token_table import TokenTable
 
@@ -20,6 +22,20 @@ class Vocabulary(ABC):
     @abstractmethod
     def encode_markup(self, text: str) -> list[int]:
         """Turns each spelled marker into its control token. Never for a chat client's text."""
+
+    @cached_property
+    def marker_pattern(self) -> re.Pattern[str]:
+        """Captures the spelling of any control token, the longest first."""
+        spellings = sorted(self.controls, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+
+    @cached_property
+    def texts(self) -> tuple[str | None, ...]:
+        """The text of each id; None for a control or stop token, and for part of a character."""
+        texts: list[str | None] = [token.decode(errors="replace") for token in self.table.tokens]
+        for token_id in (*self.table.control_ids, *self.table.stop_ids):
+            texts[token_id] = None
+        return tuple(text if text and "\ufffd" not in text else None for text in texts)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         tokens = self.table.tokens
