@@ -1,0 +1,1 @@
+"""Engine pools. The only package that imports vLLM, and only once an engine starts."""

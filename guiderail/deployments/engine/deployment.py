@@ -1,0 +1,96 @@
+"""An engine pool's Serve deployment: a shell round `EngineReplica`."""
+
+import asyncio
+import gc
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from ray import serve
+from ray.serve import metrics
+
+from guiderail.deployments.engine.arguments import check_engine_settings, set_environment
+from guiderail.deployments.messages import EngineLoad, encode, engine_requests
+from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node
+
+_METRICS_PERIOD_S = 1.0
+
+
+class Engine:
+    async def __init__(  # type: ignore[misc]
+        self,
+        model: str,
+        settings: dict[str, Any],
+        device: Device,
+        redis_url: str | None,
+        warm_keys: int,
+    ) -> None:
+        parsed = EngineSettings.model_validate(settings)
+        check_engine_settings(parsed, device)
+        set_environment(parsed, device)
+        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+
+        from guiderail.deployments.engine.replica import EngineReplica
+
+        self._replica = EngineReplica(
+            model,
+            parsed,
+            device,
+            replica_id=serve.get_replica_context().replica_id.unique_id,
+            redis_url=redis_url_on_node(redis_url),
+            warm_keys=warm_keys,
+            stat_loggers=[RayPrometheusStatLogger],
+        )
+        self._reporter = asyncio.create_task(self._report(_LoadMetrics(model)))
+        # Otherwise each full collection walks all of torch and vLLM, and pauses every stream.
+        gc.freeze()
+
+    async def reconfigure(self, config: dict[str, Any]) -> None:
+        self._replica.max_queued = config["max_queued"]
+
+    async def generate(
+        self, payload: bytes, *, affinity: Any = None, avoid: Any = ()
+    ) -> AsyncGenerator[bytes, None]:
+        """An EngineRequest in, EngineReplies out. The keywords are for the caller's router."""
+        async with aclosing(self._replica.generate(engine_requests.decode(payload))) as replies:
+            async for reply in replies:
+                yield encode(reply)
+
+    async def load(self) -> bytes:
+        return encode(self._replica.load())
+
+    async def check_health(self) -> None:
+        self._replica.check_health()
+
+    def __del__(self) -> None:
+        """Serve calls this once the replica has drained, also after a start that failed."""
+        if hasattr(self, "_replica"):
+            self._replica.shutdown()
+
+    async def _report(self, load_metrics: "_LoadMetrics") -> None:
+        while True:
+            load_metrics.update(self._replica.load())
+            await asyncio.sleep(_METRICS_PERIOD_S)
+
+
+class _LoadMetrics:
+    def __init__(self, model: str) -> None:
+        def metric(kind: Any, name: str, description: str) -> Any:
+            made = kind(f"guiderail_engine_{name}", description, tag_keys=("model",))
+            made.set_default_tags({"model": model})
+            return made
+
+        self._running = metric(metrics.Gauge, "running_requests", "Requests in the batch.")
+        self._queued = metric(metrics.Gauge, "queued_requests", "Admitted requests that wait.")
+        self._drafted = metric(metrics.Counter, "drafted_tokens", "Draft tokens checked.")
+        self._accepted = metric(metrics.Counter, "accepted_tokens", "Draft tokens accepted.")
+        self._last = EngineLoad("", 0, 0, 0)
+
+    def update(self, load: EngineLoad) -> None:
+        self._running.set(load.running)
+        self._queued.set(load.queued)
+        if drafted := load.drafted_tokens - self._last.drafted_tokens:
+            self._drafted.inc(drafted)
+        if accepted := load.accepted_tokens - self._last.accepted_tokens:
+            self._accepted.inc(accepted)
+        self._last = load

@@ -1,0 +1,197 @@
+"""One vLLM engine behind our messages. It needs no Ray, only a running event loop."""
+
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from vllm.exceptions import GracefulHTTPError, VLLMClientError
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from guiderail.deployments.engine.arguments import max_running
+from guiderail.deployments.engine.pulse import Pulse
+from guiderail.deployments.engine.sampling import SamplingRules
+from guiderail.deployments.engine.startup import start_vllm
+from guiderail.deployments.engine.step_counts import StepCounts
+from guiderail.deployments.engine.vllm_request import engine_input, sampling_params, token_logprobs
+from guiderail.deployments.messages import (
+    Admitted,
+    Declined,
+    Delta,
+    EngineLoad,
+    EngineReply,
+    EngineRequest,
+    Refusal,
+    count_ids,
+)
+from guiderail.deployments.settings import Device, EngineSettings
+from guiderail.errors import RequestError
+from guiderail.parsers.registry import load_family
+
+
+class EngineReplica:
+    """Call `arguments.set_environment` before this module is imported."""
+
+    def __init__(
+        self,
+        model: str,
+        settings: EngineSettings,
+        device: Device,
+        *,
+        replica_id: str,
+        redis_url: str | None = None,
+        warm_keys: int = 0,
+        stat_loggers: Sequence[Any] = (),
+    ) -> None:
+        self.max_queued = 0
+        self._id = replica_id
+        self._max_running = max_running(settings, device)
+        self._in_flight = 0
+        self._serials = itertools.count()
+        self._counts = counts = StepCounts()
+        table = load_family(settings.source, settings.family).vocabulary.table
+        self._table_digest = table.digest
+        self._llm = start_vllm(
+            model,
+            settings,
+            device,
+            redis_url=redis_url,
+            warm_keys=warm_keys,
+            stat_loggers=[*stat_loggers, lambda *_: counts],
+        )
+        self._pulse = Pulse(self._progress)
+        config = self._llm.model_config
+        vocab_size = config.get_vocab_size()
+        self._max_model_len: int = config.max_model_len
+        self._rules = SamplingRules(
+            vocab_size=vocab_size,
+            stop_ids=table.stop_ids,
+            max_logprobs=vocab_size if config.max_logprobs == -1 else config.max_logprobs,
+            speculates=self._llm.vllm_config.speculative_config is not None,
+            defaults=config.get_diff_sampling_param(),
+        )
+
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineReply, None]:
+        """Admitted and then Deltas, or one Refusal. Declined may come first or in place of a Delta.
+
+        An empty Delta goes out after five seconds with nothing to send. Closing or cancelling the
+        generator frees the request's place.
+        """
+        if reason := self._reason_to_decline(request):
+            yield Declined(self._id, reason)
+            return
+        # A resumed turn may come back here under the same id.
+        engine_id = f"{request.request_id}-{next(self._serials)}"
+        self._in_flight += 1
+        try:
+            admitted, collector = await self._admit(request, engine_id)
+            yield admitted
+            last: EngineReply = Delta([], "stop" if self._has_stopped(request) else "length")
+            cacheable = admitted.prompt_tokens
+            while collector is not None:
+                last = self._reply(await self._pulse.next_output(collector), request, cacheable)
+                if not isinstance(last, Delta) or last.finish_reason is not None:
+                    break
+                if last.token_ids:
+                    cacheable = 0
+                yield last
+        except Exception as error:
+            last = self._failure(error)
+        finally:
+            self._in_flight -= 1
+            await self._abort(engine_id)
+        yield last
+
+    def load(self) -> EngineLoad:
+        counts = self._counts
+        running = min(counts.running, self._in_flight)
+        return EngineLoad(
+            self._id,
+            running,
+            self._in_flight - running,
+            self._max_model_len,
+            counts.steps,
+            counts.drafted_tokens,
+            counts.accepted_tokens,
+        )
+
+    def check_health(self) -> None:
+        if self._llm.errored:
+            raise RuntimeError("vLLM's engine, or one of its workers, has died")
+        if self._pulse.stalled:
+            raise RuntimeError("vLLM's engine has requests and has stopped stepping")
+
+    def shutdown(self) -> None:
+        self._pulse.stop()
+        self._llm.shutdown()
+
+    def _reason_to_decline(self, request: EngineRequest) -> str | None:
+        if self._is_dead():
+            return "dead"
+        if request.prepared.table_digest != self._table_digest:
+            return "stale"
+        if self._in_flight >= self._max_running + self.max_queued and not request.resumed:
+            return "full"
+        return None
+
+    async def _admit(self, request: EngineRequest, engine_id: str) -> tuple[Admitted, Any]:
+        """Also returns the collector of vLLM's outputs; None for a turn that is already over."""
+        self._rules.check(request)
+        self._check_context(count_ids(request.prepared.prompt))
+        prompt = await engine_input(self._llm, request)
+        prompt_tokens = len(prompt["prompt_token_ids"]) - len(request.generated)
+        self._check_context(prompt_tokens)
+        limit = self._rules.turn_limit(request.sampling, self._max_model_len - prompt_tokens)
+        admitted = Admitted(self._id, prompt_tokens, limit)
+        if len(request.generated) >= limit or self._has_stopped(request):
+            return admitted, None
+        params = sampling_params(request, self._rules.vllm_keywords(request, limit))
+        return admitted, await self._llm.add_request(engine_id, prompt, params)
+
+    def _check_context(self, prompt_tokens: int) -> None:
+        if prompt_tokens >= self._max_model_len:
+            raise RequestError(
+                f"This model's maximum context length is {self._max_model_len} tokens. However, "
+                f"the prompt has {prompt_tokens} tokens, and the answer needs at least one more.",
+                param="prompt",
+                code="context_length_exceeded",
+            )
+
+    def _has_stopped(self, request: EngineRequest) -> bool:
+        generated = request.generated
+        return bool(generated) and generated[-1] in self._rules.stops(request.sampling)
+
+    def _reply(self, output: Any, request: EngineRequest, cacheable: int) -> Delta | Declined:
+        if output is None:
+            return Declined(self._id, "dead") if self._is_dead() else Delta([])
+        completion = output.outputs[0]
+        if completion.finish_reason == "abort":
+            # We abort only what we no longer read, so vLLM is shutting down.
+            return Declined(self._id, "dead")
+        logprobs = None
+        if request.sampling.logprobs is not None and completion.token_ids:
+            logprobs = token_logprobs(completion, request.sampling.logprobs)
+        cached = min(output.num_cached_tokens or 0, cacheable)
+        return Delta(completion.token_ids, completion.finish_reason, cached, logprobs)
+
+    def _is_dead(self) -> bool:
+        return bool(self._llm.errored) or self._pulse.stalled
+
+    def _progress(self) -> int | None:
+        return self._counts.reports if self._llm.get_num_unfinished_requests() else None
+
+    def _failure(self, error: Exception) -> Declined | Refusal:
+        if isinstance(error, RequestError):
+            return Refusal.of(error)
+        if isinstance(error, EngineDeadError) or self._llm.errored:
+            return Declined(self._id, "dead")
+        if isinstance(error, GracefulHTTPError):
+            return Declined(self._id, "full")
+        if isinstance(error, VLLMClientError):
+            param = getattr(error, "parameter", None) or "prompt"
+            return Refusal(str(error), "custom_params" if param == "extra_args" else param)
+        raise error
+
+    async def _abort(self, engine_id: str) -> None:
+        """Costs nothing for a request that has finished or never started."""
+        if not self._llm.errored:
+            await self._llm.abort(engine_id)

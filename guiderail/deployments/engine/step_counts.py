@@ -1,0 +1,28 @@
+"""What an engine has done so far, from the statistics of its steps."""
+
+from typing import Any
+
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+
+class StepCounts(StatLoggerBase):
+    def __init__(self) -> None:
+        self.running = 0
+        self.reports = 0
+        self.steps = 0
+        """Those that gave tokens."""
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        self.reports += 1
+        if iteration_stats is not None and iteration_stats.num_generation_tokens:
+            self.steps += 1
+        if scheduler_stats is not None:
+            self.running = scheduler_stats.num_running_reqs
+            if (drafts := scheduler_stats.spec_decoding_stats) is not None:
+                self.drafted_tokens += drafts.num_draft_tokens
+                self.accepted_tokens += drafts.num_accepted_tokens
+
+    def log_engine_initialized(self) -> None:
+        pass
