@@ -1,0 +1,241 @@
+"""A chat request, as a Generation."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from guiderail import limits
+from guiderail.deployments.ingress.dialects.chat.encoder import ChatEncoder
+from guiderail.deployments.ingress.dialects.chunks import StreamOptions
+from guiderail.deployments.ingress.dialects.encoding import Decoded
+from guiderail.deployments.ingress.dialects.fields import (
+    Neutral,
+    first_set,
+    invalid,
+    quoted,
+    read,
+    read_body,
+    required,
+    unsupported,
+)
+from guiderail.deployments.ingress.dialects.images import Images
+from guiderail.deployments.ingress.dialects.json_text import Json, json_text
+from guiderail.deployments.ingress.dialects.thinking import TurnOptions
+from guiderail.deployments.ingress.dialects.tools import (
+    Offer,
+    choice_mode,
+    counted,
+    declared_tool,
+    function_tool,
+)
+from guiderail.deployments.ingress.dialects.turn import UNSUPPORTED as UNSUPPORTED_IN_TURN
+from guiderail.deployments.ingress.dialects.turn import turn
+from guiderail.parsers.conversation import Image, Message, Role, Tool, ToolCall
+
+UNSUPPORTED: Neutral = {
+    **UNSUPPORTED_IN_TURN,
+    "modalities": ([], ["text"]),
+    "audio": (),
+    "web_search_options": (),
+}
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+ChatTool = Annotated[
+    Json,
+    msgspec.Meta(
+        description="`{type: function, function: {name, description, parameters, strict}}`",
+        examples=[{"type": "function", "function": {"name": "clock", "parameters": {}}}],
+    ),
+]
+
+
+class ImageUrl(msgspec.Struct):
+    url: str
+
+
+class ChatPart(msgspec.Struct):
+    """Of type `text`, `image_url`, `refusal` or `thinking`."""
+
+    type: str = "text"
+    text: str | None = None
+    image_url: str | ImageUrl | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+
+
+class PastFunction(msgspec.Struct):
+    name: str
+    arguments: Any = None
+
+
+class PastCall(msgspec.Struct):
+    function: PastFunction
+    id: str | None = None
+
+
+class ChatMessage(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[str | ChatPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    tool_calls: list[PastCall] | None = None
+    function_call: PastFunction | None = None
+    tool_call_id: str | None = None
+    tools: list[ChatTool] | None = None
+    partial: bool | None = None
+    prefix: bool | None = None
+
+
+class ChatRequest(TurnOptions, kw_only=True):
+    messages: list[ChatMessage]
+    tools: list[ChatTool] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    functions: list[Json] | None = None
+    function_call: str | Json | None = None
+    response_format: Json | None = None
+    stream_options: StreamOptions | None = None
+    include_reasoning: bool | None = None
+    safety_identifier: str | None = None
+
+
+class _Named(msgspec.Struct):
+    name: str
+
+
+class _ToolChoice(msgspec.Struct):
+    type: str = "function"
+    name: str | None = None
+    function: _Named | None = None
+    allowed_tools: "_ToolChoice | None" = None
+    mode: str | None = None
+    tools: "list[_ToolChoice] | None" = None
+
+    def tool_name(self, param: str) -> str:
+        if self.function is not None:
+            return self.function.name
+        return required(self.name, f"{param}.function.name")
+
+
+def decode_chat(body: Json) -> Decoded:
+    if isinstance(body.get("messages"), list):
+        limits.enforce(len(body["messages"]), limits.MESSAGES, "messages", "messages")
+    request = read_body(body, ChatRequest, UNSUPPORTED)
+    images = Images()
+    messages = [
+        _message(message, f"messages[{index}]", images)
+        for index, message in enumerate(request.messages)
+    ]
+    old_form = bool(request.functions) and not request.tools
+    generation = turn(
+        request,
+        messages,
+        _offer(request, old_form),
+        response_format=request.response_format,
+        user=request.safety_identifier,
+    )
+    encoder = partial(
+        ChatEncoder,
+        options=request.stream_options,
+        choices=generation.n,
+        logprobs=generation.sampling.logprobs is not None,
+        reasoning=request.include_reasoning is not False,
+        function_call=old_form,
+    )
+    return Decoded(generation, bool(request.stream), encoder)
+
+
+def _message(sent: ChatMessage, param: str, images: Images) -> Message:
+    role = _ROLES[sent.role]
+    if sent.tools and role != "system":
+        raise invalid(f"{param}.tools", "may only be on a system or developer message")
+    if (sent.tool_calls or sent.function_call) and role != "assistant":
+        raise invalid(f"{param}.tool_calls", "may only be on an assistant message")
+    if sent.partial or sent.prefix:
+        name = "partial" if sent.partial else "prefix"
+        raise unsupported(f"{param}.{name}", "continuing an assistant message")
+
+    content: list[str | Image] = []
+    thoughts: list[str] = []
+    parts = first_set(sent.content, sent.refusal) or []
+    for index, part in enumerate([parts] if isinstance(parts, str) else parts):
+        if isinstance(part, str):
+            content.append(part)
+        elif part.type == "thinking" and role == "assistant":
+            thoughts.append(part.thinking or "")
+        else:
+            content.append(_part(part, f"{param}.content[{index}]", images))
+
+    calls = sent.tool_calls or ([PastCall(sent.function_call)] if sent.function_call else [])
+    return Message(
+        role,
+        tuple(content),
+        reasoning=sent.reasoning_content or sent.reasoning or "".join(thoughts) or None,
+        tool_calls=tuple(map(_past_call, calls)),
+        tool_call_id=sent.tool_call_id,
+        name=sent.name or None,
+        tools=_tools(sent.tools, f"{param}.tools"),
+    )
+
+
+def _part(part: ChatPart, param: str, images: Images) -> str | Image:
+    match part.type:
+        case "text" | "input_text" | "output_text":
+            return required(part.text, f"{param}.text")
+        case "refusal":
+            return part.refusal or ""
+        case "image_url" | "input_image":
+            param = f"{param}.image_url"
+            url = required(part.image_url, param)
+            return images.from_url(url if isinstance(url, str) else url.url, param)
+    raise unsupported(f"{param}.type", f"content of type {quoted(part.type)}")
+
+
+def _past_call(call: PastCall) -> ToolCall:
+    arguments = call.function.arguments
+    if not isinstance(arguments, str):
+        arguments = "{}" if arguments is None else json_text(arguments)
+    return ToolCall(call.id or "", call.function.name, arguments)
+
+
+def _tools(sent: list[Json] | None, param: str) -> tuple[Tool, ...]:
+    tools = []
+    for path, tool in counted(sent, param):
+        if tool.get("type") not in (None, "function"):
+            raise unsupported(f"{path}.type", f"a tool of type {quoted(tool['type'])}")
+        flat = "function" not in tool and "name" in tool
+        tools.append(function_tool(tool, path) if flat else declared_tool(tool, path))
+    return tuple(tools)
+
+
+def _offer(request: ChatRequest, old_form: bool) -> Offer:
+    functions = counted(request.functions, "functions")
+    tools = _tools(request.tools, "tools") + tuple(function_tool(f, path) for path, f in functions)
+    # The old form has room for one call in its response.
+    parallel = request.parallel_tool_calls is not False and not old_form
+    offer = partial(Offer, tools, parallel=parallel)
+
+    param = "tool_choice" if request.tool_choice else "function_call"
+    sent = request.tool_choice or request.function_call or "auto"
+    if isinstance(sent, str):
+        return offer(choice_mode(sent, param))
+    choice = read(sent, _ToolChoice, param)
+    if choice.type == "function":
+        return offer("required", named=choice.tool_name(param))
+    if choice.type == "allowed_tools":
+        subset = choice.allowed_tools or choice
+        listed = required(subset.tools, f"{param}.allowed_tools.tools")
+        names = tuple(tool.tool_name(f"{param}.allowed_tools.tools") for tool in listed)
+        return offer(choice_mode(subset.mode or "auto", param), allowed=names)
+    return offer(choice_mode(choice.type, param))

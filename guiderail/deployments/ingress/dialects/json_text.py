@@ -1,0 +1,102 @@
+"""A client's JSON text, read into values that every later stage can carry.
+
+What comes out has bounded depth and size, finite numbers, and strings that encode as UTF-8.
+All steps are short or call back into Python, so a thread that reads a huge body keeps handing
+the interpreter to the event loop.
+"""
+
+import json
+import math
+from array import array
+from itertools import accumulate
+from typing import Any, NoReturn
+
+from guiderail import limits
+from guiderail.errors import RequestError
+
+Json = dict[str, Any]
+
+_SLICE_BYTES = 1 << 17
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+def parse_json(raw: bytes, param: str | None = None) -> Any:
+    _enforce_shape(raw, param)
+    try:
+        value = _decoder.decode(raw.decode("utf-8-sig"))
+    except ValueError as error:
+        message = f"{param or 'The request body'} is not valid JSON: {error}"
+        raise RequestError(message, param=param, code="invalid_json") from None
+    return _mend_all(value) if b"\\ud" in raw or b"\\uD" in raw else value
+
+
+def parse_body(raw: bytes) -> Json:
+    body = parse_json(raw)
+    if not isinstance(body, dict):
+        raise RequestError("The request body must be a JSON object.", code="invalid_json")
+    return body
+
+
+def json_text(value: Any) -> str:
+    """In the spacing that models write, with keys in their order."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def mend(text: str) -> str:
+    """Replaces lone surrogates, which a client makes by cutting a string inside an emoji."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _mend_all(value: Any) -> Any:
+    if isinstance(value, str):
+        return mend(value)
+    if isinstance(value, list):
+        return [_mend_all(item) for item in value]
+    if isinstance(value, dict):
+        return {mend(key): _mend_all(item) for key, item in value.items()}
+    return value
+
+
+def _enforce_shape(raw: bytes, param: str | None) -> None:
+    """Counts brackets and commas outside strings, before any memory is spent on values."""
+    depth = containers = commas = quotes = 0
+    open_escape = b""
+    for start in range(0, len(raw), _SLICE_BYTES):
+        text = open_escape + raw[start : start + _SLICE_BYTES]
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.split(b'"')
+        structure = b"".join(pieces[quotes % 2 :: 2])
+        quotes += len(pieces) - 1
+
+        steps = structure.translate(_DEPTH_STEPS, _NOT_BRACKETS)
+        depths = list(accumulate(array("b", steps), initial=depth))
+        depth = depths[-1]
+        containers += steps.count(1)
+        commas += structure.count(b",")
+        limits.enforce(max(depths), limits.NESTING, "levels of nesting", param)
+        limits.enforce(containers, limits.JSON_CONTAINERS, "arrays and objects", param)
+        limits.enforce(commas + 1, limits.JSON_VALUES, "JSON values", param)
+
+
+def _finite(literal: str) -> float:
+    number = float(literal)
+    if not math.isfinite(number):
+        raise ValueError(f"{literal[:40]} is too large a number")
+    return number
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+# The two lambdas are the points at which the C scanner lets another thread run.
+_decoder = json.JSONDecoder(
+    parse_float=_finite,
+    parse_constant=_no_constant,
+    parse_int=lambda literal: int(literal),
+    object_hook=lambda members: members,
+)

@@ -1,0 +1,95 @@
+"""Puts a dialect's messages and tools together into a Generation, under the rules they share."""
+
+from collections.abc import Sequence
+
+from guiderail import limits
+from guiderail.deployments.ingress.dialects.answer_format import UNSUPPORTED as UNSUPPORTED_OPTIONS
+from guiderail.deployments.ingress.dialects.answer_format import answer_format
+from guiderail.deployments.ingress.dialects.fields import Neutral, invalid, quoted
+from guiderail.deployments.ingress.dialects.json_text import Json
+from guiderail.deployments.ingress.dialects.thinking import TurnOptions, decide_thinking
+from guiderail.deployments.ingress.dialects.tools import Offer
+from guiderail.deployments.ingress.generation import Generation
+from guiderail.deployments.ingress.sampling import settle
+from guiderail.errors import RequestError
+from guiderail.parsers.conversation import Conversation, Message
+
+UNSUPPORTED: Neutral = {
+    **UNSUPPORTED_OPTIONS,
+    "chat_template": ("",),
+    "documents": ([],),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "separate_reasoning": (True,),
+    "mm_processor_kwargs": ({},),
+    "moderation": (),
+    "echo": (False,),
+}
+
+
+def turn(
+    options: TurnOptions,
+    messages: Sequence[Message],
+    offer: Offer,
+    *,
+    response_format: Json | None,
+    format_param: str = "response_format",
+    prompt_param: str = "messages",
+    user: str | None = None,
+) -> Generation:
+    sampling, stop = settle(options)
+    answer = answer_format(options, response_format, format_param)
+    thinking = decide_thinking(options)
+    if not messages:
+        raise invalid(prompt_param, "must hold at least one message")
+    conversation = Conversation(
+        messages=tuple(messages),
+        tools=offer.tools,
+        tool_choice=offer.mode,
+        named_tool=offer.named,
+        allowed_tools=offer.allowed,
+        parallel_tool_calls=offer.parallel,
+        answer=answer,
+        thinking=thinking.on,
+        effort=thinking.effort,
+        template_kwargs=thinking.template_kwargs,
+    )
+    offered = {tool.name for tool in conversation.offered_tools}
+    limits.enforce(len(offered), limits.TOOLS, "tools", "tools")
+    _verify_choice(conversation, offered, format_param)
+    if sampling.ignore_eos and (answer or offered):
+        raise ignore_eos_beside(answer.param if answer else "tools")
+    return Generation(
+        model=options.model,
+        prompts=(conversation,),
+        sampling=sampling,
+        n=options.n or 1,
+        stop=stop,
+        thinking_budget=thinking.budget,
+        user=options.user or user,
+        prompt_param=prompt_param,
+    )
+
+
+def ignore_eos_beside(param: str) -> RequestError:
+    return invalid("ignore_eos", f"cannot be used with {param}: a finished grammar can only stop")
+
+
+def one_choice_only(options: TurnOptions) -> None:
+    if options.n not in (None, 1):
+        raise invalid("n", "must be 1: this API has no place for more choices")
+
+
+def _verify_choice(conversation: Conversation, offered: set[str], format_param: str) -> None:
+    for name in (conversation.named_tool, *(conversation.allowed_tools or ())):
+        if name is not None and name not in offered:
+            raise invalid("tool_choice", f"names {quoted(name)}, which is not among the tools")
+    if conversation.tool_choice != "required":
+        return
+    if not conversation.callable_tools:
+        raise invalid("tool_choice", "demands a call, but no tool may be called")
+    answer = conversation.answer
+    if answer and answer.param != format_param:
+        raise invalid(
+            answer.param, "binds the answer, but tool_choice forces a call. Leave out one of them"
+        )

@@ -1,0 +1,42 @@
+"""The most that one request may hold. `docs/api.md` lists these for clients.
+
+Each is above what an agent conversation of a million tokens needs.
+"""
+
+from guiderail.errors import RequestError
+
+MIB = 1 << 20
+
+BODY_BYTES = 128 * MIB
+NESTING = 128
+JSON_VALUES = 4_000_000
+JSON_CONTAINERS = 1_000_000
+
+MESSAGES = 50_000
+TOOLS = 2048
+NAME_CHARACTERS = 1024
+
+N = 32
+CHOICES = 256
+"""Prompts times `n`."""
+STOP_STRINGS = 64
+STOP_CHARACTERS = 1024
+STOP_TOKEN_IDS = 128
+LOGIT_BIASES = 1024
+TOP_LOGPROBS = 20
+CUSTOM_VALUES = 4096
+
+IMAGES = 512
+IMAGE_BYTES = 20 * MIB
+IMAGE_PIXELS = 64_000_000
+ALL_IMAGE_PIXELS = 1_000_000_000
+
+
+def enforce(count: int, limit: int, what: str, param: str | None, *, status: int = 400) -> None:
+    if count > limit:
+        raise RequestError(
+            f"{param or 'The request body'} is over the limit of {limit:,} {what}.",
+            param=param,
+            code="limit_exceeded",
+            status=status,
+        )
