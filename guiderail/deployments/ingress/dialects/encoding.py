@@ -82,7 +82,7 @@ class FoldedChoice:
     text: list[str] = field(default_factory=list)
     calls: dict[int, FoldedCall] = field(default_factory=dict)
     logprobs: list[Logprob] = field(default_factory=list)
-    finish: Finish = field(default_factory=lambda: Finish("stop"))
+    finish: Finish | None = None
 
     def add(self, events: Iterable[ChoiceEvent]) -> None:
         for event in events:

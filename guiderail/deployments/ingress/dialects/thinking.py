@@ -16,7 +16,13 @@ from guiderail.deployments.ingress.sampling import INT32_MAX
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
-_SWITCH = {"enabled": True, "disabled": False, "adaptive": True, "between_tools": True, "auto": None}
+_SWITCH = {
+    "enabled": True,
+    "disabled": False,
+    "adaptive": True,
+    "between_tools": True,
+    "auto": None,
+}
 _NO_BUDGET = -1
 
 

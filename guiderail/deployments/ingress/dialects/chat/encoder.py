@@ -161,6 +161,7 @@ class ChatEncoder(ChunkEncoder):
         return finish.reason
 
     def _whole_choice(self, index: int, folded: FoldedChoice) -> ChatChoice:
+        assert folded.finish is not None
         calls: list[ChatToolCall] = [
             {
                 "id": call.id,

@@ -1,0 +1,1 @@
+"""The FastAPI app: routes, keys, and the HTTP frame round a run."""

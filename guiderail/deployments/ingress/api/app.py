@@ -1,0 +1,168 @@
+"""The ingress's routes."""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Literal, NoReturn, TypedDict
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from guiderail.deployments.ingress.api.bodies import by_size, decode_body
+from guiderail.deployments.ingress.api.gate import Gate, json_response, visitor
+from guiderail.deployments.ingress.api.keys import KeyRing
+from guiderail.deployments.ingress.api.openapi import Operation, openapi_page
+from guiderail.deployments.ingress.api.reply import Reply
+from guiderail.deployments.ingress.dialects import tokenizing
+from guiderail.deployments.ingress.dialects.chat.decoder import ChatRequest, decode_chat
+from guiderail.deployments.ingress.dialects.chat.encoder import ChatCompletion
+from guiderail.deployments.ingress.dialects.completions import (
+    Completion,
+    CompletionRequest,
+    decode_completion,
+)
+from guiderail.deployments.ingress.dialects.encoding import Decoded
+from guiderail.deployments.ingress.dialects.fields import quoted
+from guiderail.deployments.ingress.dialects.json_text import Json
+from guiderail.deployments.ingress.dialects.models import ModelCard, ModelList, model_card
+from guiderail.deployments.ingress.generation import Pipeline
+from guiderail.deployments.settings import FrontSettings
+from guiderail.errors import RequestError
+
+_BYTES_A_TOKEN = 16
+
+
+class Health(TypedDict):
+    status: Literal["ok", "unavailable"]
+    missing_models: list[str]
+
+
+class Live(TypedDict):
+    status: Literal["ok"]
+
+
+def create_app(
+    pipeline: Pipeline, settings: Callable[[], FrontSettings], *, behind_serve: bool = True
+) -> FastAPI:
+    """Neither the pipeline nor the settings are touched before the first request.
+
+    Routes read their own bodies, so that large ones are decoded off the event loop.
+    """
+    app = FastAPI(
+        openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _to_the_gate}
+    )
+    operations = _Endpoints(pipeline, settings).operations()
+    page = cache(partial(openapi_page, operations))
+
+    async def openapi(request: Request) -> Response:
+        return json_response(page())
+
+    for operation in operations:
+        app.add_route(operation.path, operation.endpoint, [operation.method])
+    app.add_route("/openapi.json", openapi)
+    app.add_middleware(Gate, KeyRing(settings), behind_serve)
+    return app
+
+
+async def _to_the_gate(request: Request, error: Exception) -> NoReturn:
+    raise error
+
+
+class _Endpoints:
+    def __init__(self, pipeline: Pipeline, settings: Callable[[], FrontSettings]) -> None:
+        self._pipeline = pipeline
+        self._settings = settings
+        self._created = int(time.time())
+
+    def operations(self) -> list[Operation]:
+        get, post = partial(Operation, "GET"), partial(Operation, "POST")
+        return [
+            post("/v1/chat/completions", self.chat, ChatCompletion, ChatRequest, streams=True),
+            post("/v1/completions", self.complete, Completion, CompletionRequest, streams=True),
+            post(
+                "/tokenize", self.tokenize, tokenizing.TokenizeResponse, tokenizing.TokenizeRequest
+            ),
+            post(
+                "/detokenize",
+                self.detokenize,
+                tokenizing.DetokenizeResponse,
+                tokenizing.DetokenizeRequest,
+            ),
+            get("/v1/models", self.list_models, ModelList),
+            get("/v1/models/{model:path}", self.get_model, ModelCard),
+            get("/status", self.status, Json),
+            get("/health", self.health, Health),
+            get("/live", self.live, Live),
+        ]
+
+    async def chat(self, request: Request) -> Response:
+        """The next turn of a conversation, in OpenAI's Chat Completions API."""
+        return self._reply(request, await decode_body(request, decode_chat))
+
+    async def complete(self, request: Request) -> Response:
+        """Goes on from text or token ids."""
+        return self._reply(request, await decode_body(request, decode_completion))
+
+    async def tokenize(self, request: Request) -> Response:
+        """The token ids of a text, or of the prompt that a chat request gives."""
+        served, caller = self._pipeline.model_names(), visitor(request.scope).caller
+        asked = await decode_body(request, partial(tokenizing.decode_tokenize, served=served))
+        tokenized = await self._pipeline.tokenize(asked.model, asked.prompt, caller)
+        token_ids, spellings = tokenized.token_ids, None
+        if asked.with_spellings:
+            spellings = await self._pipeline.token_bytes(asked.model, token_ids, caller)
+
+        def respond() -> Response:
+            strings = None if spellings is None else [s.decode(errors="replace") for s in spellings]
+            return json_response(
+                tokenizing.TokenizeResponse(
+                    count=len(token_ids),
+                    max_model_len=tokenized.max_model_len,
+                    tokens=token_ids,
+                    token_strs=strings,
+                )
+            )
+
+        return await by_size(len(token_ids) * _BYTES_A_TOKEN, respond)
+
+    async def detokenize(self, request: Request) -> Response:
+        """The text of token ids."""
+        asked = await decode_body(request, tokenizing.decode_detokenize)
+        model = tokenizing.model_or_only(asked.model, self._pipeline.model_names())
+        caller = visitor(request.scope).caller
+        spellings = await self._pipeline.token_bytes(model, asked.tokens, caller)
+        return await by_size(
+            len(spellings) * _BYTES_A_TOKEN,
+            lambda: json_response({"prompt": b"".join(spellings).decode(errors="replace")}),
+        )
+
+    async def list_models(self, request: Request) -> Response:
+        """The models and routes that a request may name."""
+        cards = [model_card(name, self._created) for name in self._pipeline.model_names()]
+        return json_response(ModelList(object="list", data=cards, has_more=False))
+
+    async def get_model(self, request: Request) -> Response:
+        """One model or route."""
+        name = request.path_params["model"]
+        if name not in self._pipeline.model_names():
+            message = f"The model {quoted(name)} is not served here."
+            raise RequestError(message, param="model", code="model_not_found", status=404)
+        return json_response(model_card(name, self._created))
+
+    async def status(self, request: Request) -> Response:
+        """Load, arms and the grammar cache, over the whole cluster."""
+        return json_response(await self._pipeline.status())
+
+    async def health(self, request: Request) -> Response:
+        """Whether every model has its least number of replicas."""
+        missing = await self._pipeline.missing_models()
+        health = Health(status="unavailable" if missing else "ok", missing_models=missing)
+        return json_response(health, 503 if missing else 200)
+
+    async def live(self, request: Request) -> Response:
+        """Whether this ingress answers, whatever the state of the engines."""
+        return json_response(Live(status="ok"))
+
+    def _reply(self, request: Request, decoded: Decoded) -> Response:
+        caller = visitor(request.scope).caller
+        return Reply(self._pipeline, decoded, caller, self._settings().slow_reader_timeout_s)

@@ -1,0 +1,54 @@
+"""Takes in a request's body, and works on a large one away from the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from guiderail import limits
+from guiderail.deployments.ingress.dialects.json_text import Json, parse_body
+from guiderail.errors import RequestError
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 1 << 17
+_HUGE_BYTES = 8 * limits.MIB
+
+# Each further thread would take the interpreter from the loop, and add no speed. Huge bodies
+# have a thread of their own so that an agent's ordinary turn never queues behind one.
+_large_lane = ThreadPoolExecutor(1, "large-bodies")
+_huge_lane = ThreadPoolExecutor(1, "huge-bodies")
+
+
+async def by_size(size: int, work: Callable[[], T]) -> T:
+    """Does work whose cost goes with `size` bytes: at once if that is small."""
+    if size <= _INLINE_BYTES:
+        return work()
+    lane = _huge_lane if size > _HUGE_BYTES else _large_lane
+    return await asyncio.get_running_loop().run_in_executor(lane, work)
+
+
+async def receive_body(request: Request) -> tuple[list[bytes], int]:
+    """The pieces of the body, and their size."""
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise RequestError("Content-Encoding is not supported: send plain JSON.", status=415)
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        _enforce_size(int(declared[:20]))
+    pieces, size = [], 0
+    async for piece in request.stream():
+        size += len(piece)
+        _enforce_size(size)
+        pieces.append(piece)
+    return pieces, size
+
+
+async def decode_body(request: Request, decode: Callable[[Json], T]) -> T:
+    pieces, size = await receive_body(request)
+    return await by_size(size, lambda: decode(parse_body(b"".join(pieces))))
+
+
+def _enforce_size(size: int) -> None:
+    limits.enforce(size, limits.BODY_BYTES, "bytes", None, status=413)
