@@ -56,6 +56,8 @@ class GrammarRequest(_Message, frozen=True):
     request_id: str
     model: str
     constraint: Constraint
+    table_digest: str | None = None
+    """The vocabulary that the prompt was made with, which a config change may have replaced."""
 
 
 class GrammarReady(_Message, frozen=True, tag=2):

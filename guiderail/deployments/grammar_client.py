@@ -1,0 +1,109 @@
+"""The preprocessor's side of the grammar service."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from cachetools import LRUCache
+from ray.serve import metrics
+from ray.serve.exceptions import BackPressureError
+
+from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, call_with_retry, detached
+from guiderail.deployments.messages import GrammarRequest, Refusal, encode, grammar_replies
+from guiderail.errors import RequestError
+from guiderail.grammar_cache.constraint import Constraint
+
+NOT_READY = "grammar_service_not_ready"
+"""The code of a refusal that passes: Serve reconfigures replicas one by one."""
+
+RECHECK_S = 10.0
+REPLACEMENT_WAIT_S = 90.0
+
+_KNOWN_KEYS = 20_000
+_LONGEST_CALL_S = 3600.0
+
+
+class GrammarClient:
+    """No request waits for the service over a key that is known to be good.
+
+    A key in use is still shown to the service now and then, behind the request. That renews its
+    lifetime, and puts it back into a Redis that has lost it.
+    """
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._checked_at: LRUCache[str, float] = LRUCache(_KNOWN_KEYS)
+        self._calls: dict[str, asyncio.Task[RequestError | None]] = {}
+        self._lookups = metrics.Counter(
+            "guiderail_grammar_lookups",
+            "Constrained requests, by whether the preprocessor had to ask the grammar service",
+            tag_keys=("type", "result"),
+        )
+
+    async def ensure(
+        self, request_id: str, model: str, table_digest: str, constraint: Constraint
+    ) -> None:
+        """Returns once the grammar is known to compile. Raises RequestError, without `param`."""
+        key = constraint.key(table_digest)
+        checked_at = self._checked_at.get(key)
+        result = "asked" if checked_at is None else "known"
+        self._lookups.inc(tags={"type": constraint.type.value, "result": result})
+        if checked_at is not None and time.monotonic() - checked_at < RECHECK_S:
+            return
+        if key not in self._calls:
+            request = GrammarRequest(request_id, model, constraint, table_digest)
+            self._calls[key] = detached(self._check(key, request), request_id)
+        if checked_at is None and (error := await asyncio.shield(self._calls[key])) is not None:
+            raise RequestError(error.message, code=error.code, status=error.status)
+
+    async def _check(self, key: str, request: GrammarRequest) -> RequestError | None:
+        try:
+            await self._ask(request)
+        except RequestError as error:
+            if error.status == 400:
+                self._checked_at.pop(key, None)
+            elif key in self._checked_at:
+                self._checked_at[key] = time.monotonic()
+            return error
+        finally:
+            del self._calls[key]
+        self._checked_at[key] = time.monotonic()
+        return None
+
+    async def _ask(self, request: GrammarRequest) -> None:
+        give_up_at = time.monotonic() + REPLACEMENT_WAIT_S
+        while isinstance(reply := grammar_replies.decode(await self._call(request)), Refusal):
+            if reply.code != NOT_READY or time.monotonic() > give_up_at:
+                raise reply.error()
+            await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def _call(self, request: GrammarRequest) -> bytes:
+        """Waits as long as the service shows signs of life, since it bounds its own waits."""
+        call = asyncio.create_task(
+            call_with_retry(self._handle.compile, encode(request), _LONGEST_CALL_S)
+        )
+        try:
+            while not (await asyncio.wait([call], timeout=REPLACEMENT_WAIT_S / 3))[0]:
+                probe = detached(self._probe(), request.request_id)
+                done, _ = await asyncio.wait(
+                    [call, probe],
+                    timeout=REPLACEMENT_WAIT_S * 2 / 3,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                probe.cancel()
+                if not done:
+                    message = "No replica of the grammar service answered"
+                    raise RequestError(message, code="unavailable", status=503)
+            return call.result()
+        finally:
+            call.cancel()
+
+    async def _probe(self) -> None:
+        response = self._handle.stats.remote()
+        try:
+            with suppress(*REPLICA_LOST, BackPressureError):
+                await response
+        except asyncio.CancelledError:
+            response.cancel()
+            raise

@@ -1,0 +1,1 @@
+"""Compiles grammars in child processes, which can be limited, set aside and killed."""

@@ -1,0 +1,109 @@
+"""What a forked worker does: one job after another, each under its memory cap."""
+
+import os
+import resource
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import xgrammar
+
+from guiderail.grammar_cache.compiler.protocol import (
+    Export,
+    ExportOrder,
+    Job,
+    Ready,
+    Verdict,
+    framed,
+    receive,
+)
+from guiderail.grammar_cache.compiling import compile_constraint, reason_of
+from guiderail.grammar_cache.records import CompiledForm, pack, unpack
+from guiderail.grammar_cache.slim import slim
+
+# An engine compiles on several threads and loads on one, so a narrow win here is a loss there.
+_MIN_GAIN = 3
+_NEGLIGIBLE_S = 0.1
+_COMPILER_CACHE_BYTES = 64 << 20
+
+
+def serve(channel: socket.socket, vocabularies: Mapping[str, xgrammar.TokenizerInfo]) -> None:
+    # xgrammar's warnings quote the spec, which is a user's text.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    compilers = {
+        digest: xgrammar.GrammarCompiler(
+            vocabulary, max_threads=1, cache_limit_bytes=_COMPILER_CACHE_BYTES
+        )
+        for digest, vocabulary in vocabularies.items()
+    }
+    channel.sendall(framed(Ready(os.getpid())))
+    while True:
+        job = receive(channel, Job)
+        _cap_memory(job.limits.memory_mb << 20)
+        grammar, verdict = _compile(compilers[job.table_digest], job)
+        _cap_memory(None)
+        channel.sendall(framed(verdict))
+        if receive(channel, ExportOrder).wanted:
+            # The verdict has gone out, so running out of memory here costs only the stored form.
+            _cap_memory(job.limits.memory_mb << 20)
+            channel.sendall(framed(Export(_export(grammar, job.key, verdict.compile_s))))
+            _cap_memory(None)
+            # Engines load this grammar, so their compilers never learn its rules. Remembered
+            # here, those rules would make its relatives look cheap enough to leave to engines.
+            if verdict.compile_s > _NEGLIGIBLE_S:
+                compilers[job.table_digest].clear_cache()
+        del grammar
+
+
+def _cap_memory(more_bytes: int | None) -> None:
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = ceiling if more_bytes is None else psutil.Process().memory_info().data + more_bytes
+    if ceiling != resource.RLIM_INFINITY:
+        cap = min(cap, ceiling)
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, ceiling))
+
+
+def _compile(
+    compiler: xgrammar.GrammarCompiler, job: Job
+) -> tuple[xgrammar.CompiledGrammar | None, Verdict]:
+    started = time.process_time()
+    try:
+        grammar = compile_constraint(compiler, job.constraint)
+    except Exception as error:
+        _cap_memory(None)
+        reason = reason_of(error)
+        if isinstance(error, MemoryError) or reason == "std::bad_alloc":
+            refusal = f"The grammar needs more than {job.limits.memory_mb} MB of memory to compile"
+        else:
+            refusal = f"The grammar does not compile: {reason}"
+        # The compiler remembers failures too, and this one may not recur under another cap.
+        compiler.clear_cache()
+        return None, Verdict(time.process_time() - started, refusal)
+    compile_s = time.process_time() - started
+    _cap_memory(None)
+    return grammar, Verdict(compile_s, export_bytes=_export_bytes(grammar))
+
+
+def _export_bytes(grammar: xgrammar.CompiledGrammar) -> int:
+    """Each rule repeats the automaton, which is some four times as long as the grammar's text."""
+    try:
+        text = str(grammar.grammar)
+    except UnicodeDecodeError:
+        return 1 << 62
+    return 4 * text.count("\n") * len(text) + 2 * int(grammar.memory_size_bytes)
+
+
+def _export(grammar: xgrammar.CompiledGrammar, key: str, compile_s: float) -> bytes | None:
+    packed = pack(CompiledForm(key, slim(grammar.serialize_json())))
+    started = time.process_time()
+    if (form := unpack(CompiledForm, key, packed)) is None:
+        return None
+    xgrammar.CompiledGrammar.deserialize_json(form.json, grammar.tokenizer_info)
+    load_s = time.process_time() - started
+    return packed if load_s * _MIN_GAIN <= compile_s else None

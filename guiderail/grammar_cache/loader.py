@@ -1,0 +1,136 @@
+"""How an engine gets a compiled grammar: from its own memory, then Redis, then by compiling."""
+
+import logging
+import os
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from cachetools import LRUCache
+
+from guiderail.grammar_cache.compiling import compile_constraint
+from guiderail.grammar_cache.constraint import Constraint
+from guiderail.grammar_cache.records import CompiledForm, unpack
+from guiderail.grammar_cache.store import RedisStore, StoreUnavailableError
+from guiderail.grammar_cache.tally import Tally
+from guiderail.grammar_cache.token_table import TokenTable
+
+if TYPE_CHECKING:
+    from xgrammar import CompiledGrammar
+
+logger = logging.getLogger(__name__)
+
+MEMORY_BYTES = 512 << 20
+WARM_UP_S = 30.0
+
+_COMPILER_CACHE_BYTES = 256 << 20
+_MAX_COMPILE_THREADS = 8
+
+
+class GrammarLoader:
+    """Safe to share between threads. Whatever Redis does, `get` gives the right grammar."""
+
+    def __init__(self, table: TokenTable, redis_url: str | None) -> None:
+        import xgrammar
+
+        self._digest = table.digest
+        self._tokenizer_info = table.tokenizer_info()
+        self._compiler = xgrammar.GrammarCompiler(
+            self._tokenizer_info,
+            max_threads=min(_MAX_COMPILE_THREADS, len(os.sched_getaffinity(0))),
+            cache_limit_bytes=_COMPILER_CACHE_BYTES,
+        )
+        self._store = RedisStore(redis_url) if redis_url else None
+        self._tally = Tally(self._store)
+        self._lock = threading.Lock()
+        self._held: LRUCache[str, CompiledGrammar] = LRUCache(MEMORY_BYTES, _size_of)
+        self._under_way: dict[str, Future[CompiledGrammar]] = {}
+
+    def get(self, constraint: Constraint) -> "CompiledGrammar":
+        """Blocks. Raises xgrammar's error for a spec that does not compile."""
+        key = constraint.key(self._digest)
+        self._tally.use(self._digest, key)
+        with self._lock:
+            grammar, pending = self._held.get(key), self._under_way.get(key)
+            if grammar is None and pending is None:
+                outcome = self._under_way[key] = Future()
+        if grammar is not None or pending is not None:
+            self._tally.add(constraint.type, "engine_hits")
+            return grammar if pending is None else pending.result()
+        try:
+            grammar = self._obtain(key, constraint)
+            self._hold(key, grammar)
+            outcome.set_result(grammar)
+            return grammar
+        except BaseException as error:
+            outcome.set_exception(error)
+            raise
+        finally:
+            with self._lock:
+                del self._under_way[key]
+
+    def warm(self, limit: int) -> int:
+        """Takes in up to `limit` of this vocabulary's most used grammars, and says how many."""
+        warmed: dict[str, CompiledGrammar] = {}
+        if self._store is not None and limit > 0:
+            with suppress(StoreUnavailableError):
+                self._collect_most_used(self._store, limit, warmed)
+        # The most used goes in last, so it is the last to be pushed out.
+        for key in reversed(warmed):
+            self._hold(key, warmed[key])
+        return len(warmed)
+
+    def close(self) -> None:
+        self._tally.close()
+        if self._store is not None:
+            self._store.close()
+
+    def _collect_most_used(
+        self, store: RedisStore, limit: int, warmed: dict[str, "CompiledGrammar"]
+    ) -> None:
+        deadline = time.monotonic() + WARM_UP_S
+        room = MEMORY_BYTES // 2
+        for key in store.most_used(self._digest):
+            left_s = deadline - time.monotonic()
+            if len(warmed) >= limit or left_s <= 0 or room <= 0:
+                return
+            entry = store.entry(key)
+            if entry is None or entry.refusal is not None:
+                store.unrank(self._digest, key)
+            elif entry.has_compiled_form or entry.compile_s < left_s:
+                warmed[key] = self._obtain(key, entry.constraint)
+                room -= _size_of(warmed[key])
+
+    def _obtain(self, key: str, constraint: Constraint) -> "CompiledGrammar":
+        if self._store is not None:
+            with suppress(StoreUnavailableError):
+                if (grammar := self._load(self._store, key)) is not None:
+                    self._tally.add(constraint.type, "engine_loads")
+                    return grammar
+        self._tally.add(constraint.type, "engine_compiles")
+        return compile_constraint(self._compiler, constraint)
+
+    def _load(self, store: RedisStore, key: str) -> "CompiledGrammar | None":
+        packed = store.compiled_form(key)
+        if packed is None:
+            return None
+        if (form := unpack(CompiledForm, key, packed)) is not None:
+            import xgrammar
+
+            with suppress(RuntimeError):
+                return xgrammar.CompiledGrammar.deserialize_json(form.json, self._tokenizer_info)
+        logger.warning("Dropping a stored grammar that does not load, for the service to remake")
+        store.drop_compiled_form(key)
+        return None
+
+    def _hold(self, key: str, grammar: "CompiledGrammar") -> None:
+        if _size_of(grammar) <= MEMORY_BYTES:
+            with self._lock:
+                self._held[key] = grammar
+
+
+def _size_of(grammar: "CompiledGrammar") -> int:
+    # xgrammar's figure leaves out what any grammar costs, however small.
+    return int(grammar.memory_size_bytes) + (16 << 10)
