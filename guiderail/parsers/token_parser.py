@@ -8,6 +8,7 @@ from abc import abstractmethod
 from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import ClassVar
 
 from guiderail.parsers.events import CallArguments, Event, Reasoning, Text
 from guiderail.parsers.family import OutputParser
@@ -16,6 +17,8 @@ from guiderail.parsers.vocabulary import Vocabulary
 
 class TokenParser(OutputParser):
     _on_text: Callable[[str], None]
+    _own_markers: ClassVar[tuple[str, ...]] = ()
+    """The family's markers, which count as such even where a tokenizer flags them special."""
     _counting = False
     """Whether the next ordinary token is one of reasoning."""
 
@@ -28,7 +31,7 @@ class TokenParser(OutputParser):
 
     @abstractmethod
     def _on_marker(self, marker: str) -> None:
-        """Takes a control token that is neither special nor a stop token, by its spelling."""
+        """Takes a control token that is not special, by its spelling."""
 
     def _on_special(self, spelling: str) -> None:
         """A special token means nothing within a turn, and is not shown."""
@@ -60,17 +63,16 @@ class TokenParser(OutputParser):
         token = table.tokens[token_id]
         if token_id in table.stop_ids:
             return
-        is_control = token_id in table.control_ids
-        if is_control and token_id not in self._vocabulary.special_ids:
+        if token_id in table.control_ids:
             self._give_up_character()
-            self._on_marker(token.decode())
+            spelling = token.decode()
+            if spelling in self._own_markers or token_id not in self._vocabulary.special_ids:
+                self._on_marker(spelling)
+            else:
+                self.reasoning_tokens += self._counting
+                self._on_special(spelling)
             return
-        if self._counting:
-            self.reasoning_tokens += 1
-        if is_control:
-            self._give_up_character()
-            self._on_special(token.decode())
-            return
+        self.reasoning_tokens += self._counting
         data = self._partial_character + token
         text, used = utf_8_decode(data, "replace", False)
         self._partial_character = data[used:]

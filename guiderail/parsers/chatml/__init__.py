@@ -1,0 +1,1 @@
+"""ChatML models, with calls as JSON between `<tool_call>` markers."""

@@ -1,0 +1,37 @@
+"""The chatml family."""
+
+from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.chat_template import ChatTemplate, declared_tools
+from guiderail.parsers.chatml.output import ChatMLParser
+from guiderail.parsers.chatml.prompt import ToolsAsText, writes_tools
+from guiderail.parsers.checkpoint import Checkpoint
+from guiderail.parsers.conversation import Conversation
+from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
+
+
+class ChatML(Family):
+    name = "chatml"
+    markers = ("<|im_start|>", "<|im_end|>")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._template = ChatTemplate(checkpoint)
+        self._tools_as_text = None if writes_tools(self._template) else ToolsAsText(self._template)
+
+    def thinks(self, conversation: Conversation) -> bool:
+        return self._template.thinks(conversation)
+
+    def prompt(self, conversation: Conversation) -> Prompt:
+        messages, tools = self._template.messages(conversation), declared_tools(conversation)
+        if self._tools_as_text:
+            messages, tools = self._tools_as_text.rewrite(messages, tools), []
+        return Prompt(self._template.encode(self._template.render(conversation, messages, tools)))
+
+    def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
+        from guiderail.parsers.chatml.grammar import turn_constraint
+
+        thinking = self.thinks(conversation)
+        return turn_constraint(self.vocabulary, conversation, thinking=thinking, level=level)
+
+    def parser(self, conversation: Conversation) -> OutputParser:
+        return ChatMLParser(self.vocabulary, conversation, thinking=self.thinks(conversation))

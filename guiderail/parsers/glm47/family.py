@@ -1,0 +1,33 @@
+"""The glm47 family. Its prompt is the checkpoint's own template."""
+
+from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.chat_template import ChatTemplate, declared_tools
+from guiderail.parsers.checkpoint import Checkpoint
+from guiderail.parsers.conversation import Conversation
+from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
+from guiderail.parsers.glm47.output import MARKERS, GlmParser
+
+
+class Glm47(Family):
+    name = "glm47"
+    markers = ("<|observation|>", *MARKERS)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._template = ChatTemplate(checkpoint)
+
+    def thinks(self, conversation: Conversation) -> bool:
+        return self._template.thinks(conversation)
+
+    def prompt(self, conversation: Conversation) -> Prompt:
+        messages, tools = self._template.messages(conversation), declared_tools(conversation)
+        return Prompt(self._template.encode(self._template.render(conversation, messages, tools)))
+
+    def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
+        from guiderail.parsers.glm47.grammar import turn_constraint
+
+        thinking = self.thinks(conversation)
+        return turn_constraint(self.vocabulary, conversation, thinking=thinking, level=level)
+
+    def parser(self, conversation: Conversation) -> OutputParser:
+        return GlmParser(self.vocabulary, conversation, thinking=self.thinks(conversation))

@@ -1,0 +1,1 @@
+"""Kimi K3 and its XTML format."""

@@ -1,0 +1,266 @@
+"""Reads K3's turn: the elements think, response and tools, the last with calls and arguments."""
+
+import re
+from collections.abc import Callable
+
+from guiderail.parsers.call_writer import CallWriter
+from guiderail.parsers.conversation import Conversation
+from guiderail.parsers.events import Reasoning, Text
+from guiderail.parsers.json_text import ObjectScanner
+from guiderail.parsers.kimi_k3.xtml import CLOSE, OPEN, SEP, unescape_attribute
+from guiderail.parsers.token_parser import Channel, TokenParser
+from guiderail.parsers.vocabulary import Vocabulary
+
+_ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
+_NAME = re.compile("think|response|tools|call|argument|json|message")
+_WITH_ATTRIBUTES = ("call ", "argument ", "json ", "message ")
+_LONGEST_UNKNOWN_TAG = 64
+_TYPES = {
+    name: frozenset({name})
+    for name in ("string", "number", "integer", "boolean", "null", "object", "array")
+}
+_THINK_OPEN = f"{OPEN}think"
+_ANSWER_ENDS = (f"{CLOSE}response{SEP}{CLOSE}message{SEP}", f"{CLOSE}message{SEP}")
+_CALLS_INSTEAD = (f"{CLOSE}response{SEP}{OPEN}tools{SEP}", f"{OPEN}tools{SEP}")
+
+
+def _discard(text: str) -> None:
+    """Takes the text of calls that may not be made."""
+
+
+class K3Parser(TokenParser):
+    _own_markers = (OPEN, CLOSE, SEP)
+
+    def __init__(self, vocabulary: Vocabulary, conversation: Conversation, thinking: bool) -> None:
+        super().__init__(vocabulary)
+        self._may_call = bool(conversation.callable_tools)
+        self._constrained = (
+            conversation.answer is not None and conversation.tool_choice != "required"
+        )
+        self._calls = CallWriter(self._events)
+        self._reasoning = Channel(Reasoning, self._events)
+        self._answer = Channel(Text, self._events)
+        self._element = ""
+        """The innermost one that is open; `answer` is a response under a client's constraint."""
+        self._body: Callable[[str], None] = _discard
+        self._marker = ""
+        """The one that began the tag being read, if any."""
+        self._tag = ""
+        self._attributes: list[str] = []
+        self._held = ""
+        self._json = ObjectScanner()
+        self._json_tail: list[str] = []
+        if thinking:
+            self._enter("think", self._first_reasoning_text)
+        else:
+            self._enter_response()
+
+    def reasoning_close(self) -> list[int]:
+        if not self.in_reasoning:
+            return []
+        controls, rest = self._vocabulary.controls, "think".removeprefix(self._tag)
+        begin = [] if self._marker else [controls[CLOSE]]
+        return [*begin, *self._vocabulary.encode_text(rest), controls[SEP]]
+
+    def _enter(self, element: str, body: Callable[[str], None]) -> None:
+        self._element = element
+        self._on_text = self._body = body
+        self.in_reasoning = self._counting = element == "think"
+
+    def _enter_response(self) -> None:
+        if not self._constrained:
+            self._enter("response", self._answer.write)
+            return
+        self._enter("answer", self._constrained_text)
+        if not self._may_call:
+            self._answer.keep_blanks()
+
+    # Tags
+
+    def _on_marker(self, marker: str) -> None:
+        if self._element == "answer":
+            self._constrained_marker(marker)
+        elif marker not in self._own_markers:
+            self.reasoning_tokens += self._counting
+        elif self._marker:
+            self._end_tag()
+            if marker != SEP:
+                self._on_marker(marker)
+        else:
+            if marker == SEP and self._held == _THINK_OPEN:
+                self._held = ""
+            self._release_held()
+            self._reasoning.end_stretch()
+            self._answer.end_stretch()
+            if marker != SEP:
+                self._marker, self._on_text, self._counting = marker, self._tag_text, False
+                self.in_reasoning &= marker == CLOSE
+
+    def _tag_text(self, text: str) -> None:
+        tag = self._tag = self._tag + text
+        self.in_reasoning &= "think".startswith(tag)
+        if self._marker == OPEN and tag.startswith(_WITH_ATTRIBUTES):
+            self._on_text = self._attributes.append
+            return
+        name = _NAME.match(tag)
+        # Prose has begun without the tag's `<|sep|>`, or with one spelled in ordinary tokens.
+        if name and (rest := tag[name.end() :]) and (rest == SEP or not SEP.startswith(rest)):
+            self._tag, prose = name[0], rest.removeprefix(SEP)
+        elif len(tag) > _LONGEST_UNKNOWN_TAG:
+            self._tag, prose = "", tag
+        else:
+            return
+        self._end_tag()
+        if prose:
+            self.reasoning_tokens += self._counting
+            self._on_text(prose)
+
+    def _end_tag(self) -> None:
+        marker, tag = self._marker, self._tag + "".join(self._attributes)
+        self._marker, self._tag, self._attributes = "", "", []
+        name = found[0] if (found := _NAME.match(tag)) else ""
+        if marker == OPEN:
+            self._open(name, tag)
+        else:
+            self._close(name or self._element)
+
+    def _open(self, name: str, tag: str) -> None:
+        if name in ("argument", "json"):
+            self._end_argument()
+            if self._element == "call":
+                self._start_argument(name, tag)
+                return
+        elif name == "think" and self._element == "think":
+            self._enter("think", self._reasoning.write)
+            return
+        elif name in ("tools", "call"):
+            self._start_call(dict(_ATTRIBUTE.findall(tag)).get("tool", ""), name == "call")
+            return
+        elif name or self._element == "think":
+            self._end_call()
+            if name == "think" and not self._constrained:
+                self._enter("think", self._reasoning.write)
+            else:
+                self._enter_response()
+            return
+        self._on_text = self._body
+
+    def _close(self, name: str) -> None:
+        if name in ("argument", "json") and self._element != "think":
+            self._end_argument()
+            self._on_text = self._body
+            return
+        self._end_call()
+        if name in ("call", "refused") and not self._may_call and self._element != "think":
+            self._enter("refused", _discard)
+        else:
+            # Text outside every element is not thrown away.
+            self._enter("", self._answer.write)
+
+    # Calls
+
+    def _start_call(self, name: str, is_call: bool) -> None:
+        self._end_call()
+        self._constrained &= not self._may_call
+        if not self._may_call or (is_call and not name):
+            self._enter("refused", _discard)
+        elif is_call:
+            self._calls.start(unescape_attribute(name))
+            self._enter("call", self._answer.write)
+        else:
+            self._enter("tools", self._answer.write)
+
+    def _start_argument(self, name: str, tag: str) -> None:
+        if self._json_tail:  # a json block has given all the arguments
+            self._on_text = self._body
+        elif name == "json" and not self._calls.has_arguments:
+            self._json = ObjectScanner()
+            self._enter("json", self._json_text)
+        else:
+            attributes = dict(_ATTRIBUTE.findall(tag))
+            key = unescape_attribute(attributes.get("key", name))
+            self._calls.start_value(key, _TYPES.get(attributes.get("type", "")))
+            self._enter("argument", self._value_text)
+
+    def _value_text(self, text: str) -> None:
+        self._calls.write_value(text)
+
+    def _json_text(self, text: str) -> None:
+        """Streams an object up to its last brace. Anything else waits for the end of the call."""
+        if not self._calls.has_arguments:
+            text = text.lstrip()
+        if not text:
+            return
+        end = self._json.find_end(text) if self._calls.has_arguments or text[0] == "{" else 0
+        if end >= 0:
+            self._json_tail.append(text[end:])
+            self._on_text = self._body = self._json_tail.append
+            text = text[:end]
+        if text:
+            self._calls.write_json(text)
+
+    def _end_argument(self) -> None:
+        if self._element == "argument":
+            self._calls.end_value()
+        if self._element in ("argument", "json"):
+            self._enter("call", self._answer.write)
+
+    def _end_call(self) -> None:
+        self._end_argument()
+        if self._calls.is_open:
+            self._calls.end("".join(self._json_tail) or "}")
+            self._json_tail = []
+
+    # Prose
+
+    def _first_reasoning_text(self, text: str) -> None:
+        """The model may repeat the think tag, and spell its first half in ordinary tokens."""
+        self._held += text
+        if not _THINK_OPEN.startswith(self._held):
+            self._release_held()
+
+    def _release_held(self) -> None:
+        if self._element == "think":
+            self._on_text = self._body = self._reasoning.write
+        if self._held:
+            (self._reasoning if self._element == "think" else self._answer).write(self._held)
+            self._held = ""
+
+    def _constrained_text(self, text: str) -> None:
+        if self._held:
+            self._hold_if_ending(text)
+        else:
+            self._answer.write(text)
+
+    def _constrained_marker(self, marker: str) -> None:
+        """Markers are data here, except those that end the turn or make calls of it."""
+        if self._held and not self._may_be_ending(self._held + marker):
+            self._release_held()
+        self._hold_if_ending(marker)
+
+    def _may_be_ending(self, text: str) -> bool:
+        calls = _CALLS_INSTEAD if self._may_call and not self._answer.begun else ()
+        return any(ending.startswith(text) for ending in (*_ANSWER_ENDS, *calls))
+
+    def _hold_if_ending(self, text: str) -> None:
+        self._held += text
+        if not self._may_be_ending(self._held):
+            self._release_held()
+        elif self._held in _CALLS_INSTEAD:
+            self._held = ""
+            self._answer.end_stretch()
+            self._start_call("", is_call=False)
+
+    def _on_special(self, spelling: str) -> None:
+        if self._element == "answer":
+            self._constrained_marker(spelling)
+
+    def _on_end(self, *, cut: bool) -> None:
+        if self._element == "answer":
+            self._answer.keep_blanks()
+        elif not self._marker:
+            self._release_held()
+        if cut:
+            self._calls.abandon()
+        else:
+            self._end_call()

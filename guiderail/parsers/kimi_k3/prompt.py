@@ -1,0 +1,177 @@
+"""K3's prompt. The checkpoint has no template, only code, and we run none of that."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from guiderail.errors import RequestError
+from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool, ToolCall
+from guiderail.parsers.family import Prompt
+from guiderail.parsers.history import image_refusal, nearest_effort, with_results_in_call_order
+from guiderail.parsers.json_text import DECODER, json_type, parse_json
+from guiderail.parsers.kimi_k3.xtml import XtmlWriter
+from guiderail.parsers.vocabulary import Vocabulary
+
+# The model was trained on these sentences, to the letter.
+_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
+_LATER_TOOLS = (
+    "## New Tools Available\n"
+    "The system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\n"
+    "Here are the specs for the extended tools.\n\n"
+)
+_EFFORT = (
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the "
+    "response channel), supported values include `low`, `medium`, `high`, and `max`.\n"
+    "Now the system is invoked with `thinking_effort={}`."
+)
+_TOOL_CHOICE = {
+    "required": "The system is invoked with `tool_choice=required`.\n"
+    "You MUST call tools in the next message.",
+    "none": "The system is invoked with `tool_choice=none`.\n"
+    "You MUST NOT call any tools in the next message.",
+}
+_RESPONSE_FORMAT = (
+    "The system is invoked with `response_format={}`.\n"
+    "Your response must be raw JSON data without markdown code blocks (```json) or any "
+    "additional formatting."
+)
+_RESPONSE_SCHEMA = "\nThe JSON data must match the following schema:\n"
+
+# The sentence above also lists `medium`, which the vendor's encoder refuses.
+_EFFORT_LEVELS = ("low", "high", "max")
+_PUNCTUATION = re.compile(r"\s*[{:,]?\s*")
+
+
+def encode_prompt(
+    vocabulary: Vocabulary,
+    conversation: Conversation,
+    thinking: bool,
+    image_placeholder: str | None,
+) -> Prompt:
+    """`image_placeholder` is None for a checkpoint that takes no images."""
+    writer = _MessageWriter(vocabulary, thinking, image_placeholder)
+    if conversation.tools:
+        writer.declare(_TOOLS, conversation.tools)
+    if thinking:
+        effort = nearest_effort(conversation.effort or "max", _EFFORT_LEVELS)
+        writer.directive("thinking-effort", _EFFORT.format(effort))
+    for message in with_results_in_call_order(conversation.messages):
+        writer.message(message)
+    if conversation.named_tool is None and conversation.tool_choice in _TOOL_CHOICE:
+        writer.directive("tool-choice", _TOOL_CHOICE[conversation.tool_choice])
+    if conversation.answer and conversation.answer.response_format:
+        writer.directive("response-format", _response_format(conversation.answer))
+    writer.open("message", role="assistant")
+    writer.open("think" if thinking else "response")
+    return writer.prompt()
+
+
+class _MessageWriter(XtmlWriter):
+    def __init__(
+        self, vocabulary: Vocabulary, thinking: bool, image_placeholder: str | None
+    ) -> None:
+        super().__init__(vocabulary)
+        self._thinking = thinking
+        self._image_placeholder = image_placeholder
+        self._last_calls: Sequence[ToolCall] = ()
+        self._results = 0
+
+    def directive(self, kind: str, text: str) -> None:
+        self.open("message", role="system", type=kind)
+        self.text(text)
+        self.end_message()
+
+    def declare(self, heading: str, tools: Sequence[Tool]) -> None:
+        declarations = f"[{','.join(tool.declaration for tool in tools)}]"
+        self.directive("tool-declare", heading + _json_block(declarations))
+
+    def message(self, message: Message) -> None:
+        if message.tools:
+            self.declare(_LATER_TOOLS, message.tools)
+            if not any(message.content):
+                return
+        if message.role == "tool":
+            self._results += 1
+            self.open("message", role="tool", tool=self._source(message), index=str(self._results))
+        elif message.name:
+            self.open("message", role=message.role, name=message.name)
+        else:
+            self.open("message", role=message.role)
+        if message.role == "assistant":
+            self._turn(message)
+        else:
+            self._content(message)
+        self.end_message()
+
+    def _source(self, result: Message) -> str:
+        if result.name:
+            return result.name
+        if self._results <= len(self._last_calls):
+            return self._last_calls[self._results - 1].name
+        raise RequestError(
+            f"The tool result with the id {result.tool_call_id!r} answers no call of the assistant "
+            "message before it, and has no name. This model must be told which tool it is from",
+            param="messages",
+        )
+
+    def _content(self, message: Message) -> None:
+        for part in message.content:
+            if isinstance(part, str):
+                self.text(part)
+            elif self._image_placeholder is None:
+                raise image_refusal(part)
+            else:
+                self.image(part.data, self._image_placeholder)
+
+    def _turn(self, message: Message) -> None:
+        self._last_calls, self._results = message.tool_calls, 0
+        if self._thinking:
+            self.element("think", message.reasoning or "")
+        self.open("response")
+        self._content(message)
+        self.close("response")
+        if message.tool_calls:
+            self.open("tools")
+            for index, call in enumerate(message.tool_calls, start=1):
+                self.open("call", tool=call.name, index=str(index))
+                self._arguments(call.arguments)
+                self.close("call")
+            self.close("tools")
+
+    def _arguments(self, arguments: str) -> None:
+        if isinstance(parse_json(arguments), dict):
+            for key, kind, text in _members(arguments):
+                self.element("argument", text, key=key, type=kind)
+        elif arguments.strip():
+            self.element("json", arguments, type="object")
+
+
+def _members(arguments: str) -> Iterator[tuple[str, str, str]]:
+    """Key, type and text. Values keep the model's own bytes, and so its prefix cache."""
+
+    def past_punctuation(position: int) -> int:
+        found = _PUNCTUATION.match(arguments, position)
+        return found.end() if found else position
+
+    position = past_punctuation(0)
+    while arguments[position] != "}":
+        key, position = DECODER.raw_decode(arguments, position)
+        start = past_punctuation(position)
+        value, end = DECODER.raw_decode(arguments, start)
+        yield key, json_type(value), value if isinstance(value, str) else arguments[start:end]
+        position = past_punctuation(end)
+
+
+def _json_block(text: str) -> str:
+    compact = json.dumps(
+        json.loads(text), ensure_ascii=False, sort_keys=True, separators=(",", ":")
+    )
+    return f"```json\n{compact}\n```"
+
+
+def _response_format(answer: AnswerFormat) -> str:
+    text = _RESPONSE_FORMAT.format(answer.response_format)
+    if answer.response_format == "json_schema":
+        text += _RESPONSE_SCHEMA + _json_block(answer.spec)
+    return text
