@@ -8,12 +8,20 @@ from typing import Literal, NoReturn, TypedDict
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from guiderail.deployments.ingress.api.bodies import by_size, decode_body
+from guiderail.deployments.ingress.api.bodies import by_size, decode_body, decode_sized_body
 from guiderail.deployments.ingress.api.gate import Gate, json_response, visitor
 from guiderail.deployments.ingress.api.keys import KeyRing
 from guiderail.deployments.ingress.api.openapi import Operation, openapi_page
 from guiderail.deployments.ingress.api.reply import Reply
+from guiderail.deployments.ingress.api.response_store import ResponseStore
+from guiderail.deployments.ingress.api.stored_responses import StoredResponses
 from guiderail.deployments.ingress.dialects import tokenizing
+from guiderail.deployments.ingress.dialects.anthropic.decoder import (
+    MessagesRequest,
+    decode_message_to_answer,
+    decode_messages,
+)
+from guiderail.deployments.ingress.dialects.anthropic.encoder import AnswerMessage, TokenCount
 from guiderail.deployments.ingress.dialects.chat.decoder import ChatRequest, decode_chat
 from guiderail.deployments.ingress.dialects.chat.encoder import ChatCompletion
 from guiderail.deployments.ingress.dialects.completions import (
@@ -22,9 +30,14 @@ from guiderail.deployments.ingress.dialects.completions import (
     decode_completion,
 )
 from guiderail.deployments.ingress.dialects.encoding import Decoded
-from guiderail.deployments.ingress.dialects.fields import quoted
+from guiderail.deployments.ingress.dialects.fields import quoted, unsupported
 from guiderail.deployments.ingress.dialects.json_text import Json
 from guiderail.deployments.ingress.dialects.models import ModelCard, ModelList, model_card
+from guiderail.deployments.ingress.dialects.responses.decoder import (
+    ResponsesRequest,
+    read_responses_request,
+)
+from guiderail.deployments.ingress.dialects.responses.encoder import ResponseObject
 from guiderail.deployments.ingress.generation import Pipeline
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
@@ -39,6 +52,12 @@ class Health(TypedDict):
 
 class Live(TypedDict):
     status: Literal["ok"]
+
+
+class Deleted(TypedDict):
+    id: str
+    object: Literal["response"]
+    deleted: bool
 
 
 def create_app(
@@ -72,12 +91,18 @@ class _Endpoints:
     def __init__(self, pipeline: Pipeline, settings: Callable[[], FrontSettings]) -> None:
         self._pipeline = pipeline
         self._settings = settings
+        self._store = ResponseStore(settings)
         self._created = int(time.time())
 
     def operations(self) -> list[Operation]:
         get, post = partial(Operation, "GET"), partial(Operation, "POST")
         return [
             post("/v1/chat/completions", self.chat, ChatCompletion, ChatRequest, streams=True),
+            post("/v1/responses", self.respond, ResponseObject, ResponsesRequest, streams=True),
+            get("/v1/responses/{id}", self.get_response, ResponseObject),
+            Operation("DELETE", "/v1/responses/{id}", self.delete_response, Deleted),
+            post("/v1/messages", self.message, AnswerMessage, MessagesRequest, streams=True),
+            post("/v1/messages/count_tokens", self.count_tokens, TokenCount, MessagesRequest),
             post("/v1/completions", self.complete, Completion, CompletionRequest, streams=True),
             post(
                 "/tokenize", self.tokenize, tokenizing.TokenizeResponse, tokenizing.TokenizeRequest
@@ -98,6 +123,35 @@ class _Endpoints:
     async def chat(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Chat Completions API."""
         return self._reply(request, await decode_body(request, decode_chat))
+
+    async def respond(self, request: Request) -> Response:
+        """The next turn of a conversation, in OpenAI's Responses API."""
+        sent, size = await decode_sized_body(request, read_responses_request)
+        return self._reply(request, await self._stored(request).decode(sent, size))
+
+    async def get_response(self, request: Request) -> Response:
+        """A response that this API key stored."""
+        if request.query_params.get("stream") == "true":
+            raise unsupported("stream", "streaming a stored response")
+        stored = await self._stored(request).fetch(request.path_params["id"])
+        return Response(stored, media_type="application/json")
+
+    async def delete_response(self, request: Request) -> Response:
+        """Forgets a response that this API key stored."""
+        response_id = request.path_params["id"]
+        await self._stored(request).delete(response_id)
+        return json_response(Deleted(id=response_id, object="response", deleted=True))
+
+    async def message(self, request: Request) -> Response:
+        """The next turn of a conversation, in Anthropic's Messages API."""
+        return self._reply(request, await decode_body(request, decode_message_to_answer))
+
+    async def count_tokens(self, request: Request) -> Response:
+        """The length of the prompt that a Messages request gives."""
+        generation = (await decode_body(request, decode_messages)).generation
+        caller = visitor(request.scope).caller
+        tokenized = await self._pipeline.tokenize(generation.model, generation.prompts[0], caller)
+        return json_response(TokenCount(input_tokens=len(tokenized.token_ids)))
 
     async def complete(self, request: Request) -> Response:
         """Goes on from text or token ids."""
@@ -162,6 +216,9 @@ class _Endpoints:
     async def live(self, request: Request) -> Response:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
+
+    def _stored(self, request: Request) -> StoredResponses:
+        return StoredResponses(self._store, visitor(request.scope).owner)
 
     def _reply(self, request: Request, decoded: Decoded) -> Response:
         caller = visitor(request.scope).caller

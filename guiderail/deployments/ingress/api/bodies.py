@@ -30,7 +30,7 @@ async def by_size(size: int, work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(lane, work)
 
 
-async def receive_body(request: Request) -> tuple[list[bytes], int]:
+async def _receive(request: Request) -> tuple[list[bytes], int]:
     """The pieces of the body, and their size."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise RequestError("Content-Encoding is not supported: send plain JSON.", status=415)
@@ -45,9 +45,13 @@ async def receive_body(request: Request) -> tuple[list[bytes], int]:
     return pieces, size
 
 
+async def decode_sized_body(request: Request, decode: Callable[[Json], T]) -> tuple[T, int]:
+    pieces, size = await _receive(request)
+    return await by_size(size, lambda: decode(parse_body(b"".join(pieces)))), size
+
+
 async def decode_body(request: Request, decode: Callable[[Json], T]) -> T:
-    pieces, size = await receive_body(request)
-    return await by_size(size, lambda: decode(parse_body(b"".join(pieces))))
+    return (await decode_sized_body(request, decode))[0]
 
 
 def _enforce_size(size: int) -> None:

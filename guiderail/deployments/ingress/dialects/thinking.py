@@ -33,6 +33,7 @@ class ThinkingObject(msgspec.Struct):
     effort: str | None = None
     budget_tokens: int | None = None
     clear_thinking: bool | None = None
+    display: str | None = None
 
 
 class ReasoningObject(msgspec.Struct):

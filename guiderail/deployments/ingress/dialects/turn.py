@@ -75,6 +75,12 @@ def ignore_eos_beside(param: str) -> RequestError:
     return invalid("ignore_eos", f"cannot be used with {param}: a finished grammar can only stop")
 
 
+def count_messages(body: Json, param: str) -> None:
+    """Comes before any other work on them."""
+    if isinstance(body.get(param), list):
+        limits.enforce(len(body[param]), limits.MESSAGES, "messages", param)
+
+
 def one_choice_only(options: TurnOptions) -> None:
     if options.n not in (None, 1):
         raise invalid("n", "must be 1: this API has no place for more choices")

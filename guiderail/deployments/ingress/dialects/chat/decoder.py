@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from guiderail import limits
 from guiderail.deployments.ingress.dialects.chat.encoder import ChatEncoder
 from guiderail.deployments.ingress.dialects.chunks import StreamOptions
 from guiderail.deployments.ingress.dialects.encoding import Decoded
@@ -30,7 +29,7 @@ from guiderail.deployments.ingress.dialects.tools import (
     function_tool,
 )
 from guiderail.deployments.ingress.dialects.turn import UNSUPPORTED as UNSUPPORTED_IN_TURN
-from guiderail.deployments.ingress.dialects.turn import turn
+from guiderail.deployments.ingress.dialects.turn import count_messages, turn
 from guiderail.parsers.conversation import Image, Message, Role, Tool, ToolCall
 
 UNSUPPORTED: Neutral = {
@@ -129,8 +128,7 @@ class _ToolChoice(msgspec.Struct):
 
 
 def decode_chat(body: Json) -> Decoded:
-    if isinstance(body.get("messages"), list):
-        limits.enforce(len(body["messages"]), limits.MESSAGES, "messages", "messages")
+    count_messages(body, "messages")
     request = read_body(body, ChatRequest, UNSUPPORTED)
     images = Images()
     messages = [

@@ -1,0 +1,165 @@
+"""The Responses API's kinds of tool, each shown to the model as a plain function.
+
+A tool in a namespace gets a joined name, and a custom tool one string argument, `input`.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from guiderail import limits
+from guiderail.deployments.ingress.dialects.fields import (
+    invalid,
+    quoted,
+    read,
+    required,
+    unsupported,
+)
+from guiderail.deployments.ingress.dialects.json_text import Json
+from guiderail.deployments.ingress.dialects.tools import (
+    Name,
+    Offer,
+    choice_mode,
+    counted,
+    function_tool,
+)
+from guiderail.parsers.conversation import Tool
+
+_JOINT = "__"
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+    @property
+    def spellings(self) -> tuple[str, str]:
+        return self.name, f"{self.namespace}.{self.name}"
+
+
+class ResponsesToolChoice(msgspec.Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+    mode: str | None = None
+    tools: "list[ResponsesToolChoice] | None" = None
+
+
+class _Namespace(msgspec.Struct):
+    name: Name
+    tools: list[Json]
+    description: str | None = None
+
+
+class _InputFormat(msgspec.Struct):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class _Named(msgspec.Struct):
+    name: Name
+    description: str | None = None
+    format: _InputFormat | None = None
+
+
+def shown_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix(_JOINT)}{_JOINT}{name}" if namespace else name
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self._declared: dict[str, Declared] = {}
+
+    def __getitem__(self, shown: str) -> Declared:
+        return self._declared.get(shown) or Declared(shown)
+
+    def declare(self, sent: list[Json] | None, param: str) -> tuple[Tool, ...]:
+        tools: list[Tool] = []
+        for path, tool in counted(sent, param):
+            if tool.get("type") != "namespace":
+                tools.append(self._declare(tool, path, None))
+                continue
+            namespace = read(tool, _Namespace, path)
+            members = counted(namespace.tools, f"{path}.tools")
+            tools += [self._declare(member, place, namespace) for place, member in members]
+            limits.enforce(len(tools), limits.TOOLS, "tools", param)
+        return tuple(tools)
+
+    def offer(
+        self, tools: tuple[Tool, ...], choice: str | ResponsesToolChoice, parallel: bool
+    ) -> Offer:
+        if isinstance(choice, str):
+            return Offer(tools, choice_mode(choice, "tool_choice"), parallel=parallel)
+        is_subset = choice.type == "allowed_tools"
+        entries = required(choice.tools, "tool_choice.tools") if is_subset else [choice]
+        limits.enforce(len(entries), limits.TOOLS, "tools", "tool_choice.tools")
+        names = tuple(dict.fromkeys(name for entry in entries for name in self._chosen(entry)))
+        if not is_subset and len(names) == 1:
+            return Offer(tools, "required", named=names[0], parallel=parallel)
+        mode = choice_mode(choice.mode or "auto", "tool_choice.mode") if is_subset else "required"
+        return Offer(tools, mode, allowed=names, parallel=parallel)
+
+    def _declare(self, sent: Json, param: str, namespace: _Namespace | None) -> Tool:
+        kind = sent.get("type") or "function"
+        if kind not in ("function", "custom"):
+            raise unsupported(f"{param}.type", f"the hosted tool {quoted(kind)}")
+        if isinstance(sent.get("function"), dict):
+            sent = sent["function"]
+        named = read(sent, _Named, param)
+        fields = _as_function(named, param) if kind == "custom" else dict(sent)
+        declared = Declared(named.name, namespace.name if namespace else None, kind == "custom")
+        fields["name"] = shown = shown_name(declared.namespace, declared.name)
+        if self._declared.setdefault(shown, declared) != declared:
+            raise invalid(f"{param}.name", f"gives {quoted(shown)}, as another tool does")
+        if namespace and namespace.description:
+            fields["description"] = _paragraphs(namespace.description, fields.get("description"))
+        return function_tool(fields, param)
+
+    def _chosen(self, entry: ResponsesToolChoice) -> list[str]:
+        """A bare name may stand for a tool in a namespace, and a namespace for all its tools."""
+        if entry.type not in ("function", "custom", "namespace"):
+            raise unsupported("tool_choice", f"the hosted tool {quoted(entry.type)}")
+        name = required(entry.name, "tool_choice.name")
+        tools = self._declared.items()
+        if entry.type == "namespace":
+            return [shown for shown, tool in tools if tool.namespace == name] or [name]
+        exact = shown_name(entry.namespace, name)
+        if entry.namespace or exact in self._declared:
+            return [exact]
+        return [shown for shown, tool in tools if name in tool.spellings] or [name]
+
+
+def echoed(sent: Json) -> Json:
+    """A tool as a response repeats it, with the fields that the API requires there."""
+    kind = sent.get("type") or "function"
+    if isinstance(sent.get("function"), dict):
+        sent = sent["function"]
+    tool = {key: value for key, value in sent.items() if value is not None} | {"type": kind}
+    if kind == "namespace":
+        return {"description": ""} | tool | {"tools": list(map(echoed, sent["tools"]))}
+    return tool if kind == "custom" else {"parameters": None, "strict": False} | tool
+
+
+def _as_function(tool: _Named, param: str) -> Json:
+    """A regex binds the input. A Lark grammar is only shown, as xgrammar cannot embed it."""
+    text: Json = {"type": "string"}
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    fields: Json = {"name": tool.name, "description": tool.description, "parameters": schema}
+    if tool.format and tool.format.type == "grammar":
+        definition = required(tool.format.definition, f"{param}.format.definition")
+        if required(tool.format.syntax, f"{param}.format.syntax") == "regex":
+            text["pattern"] = f"^(?:{definition.removeprefix('^').removesuffix('$')})$"
+            fields["strict"] = True
+        else:
+            text["description"] = f"Must follow this Lark grammar:\n{definition}"
+    return fields
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
