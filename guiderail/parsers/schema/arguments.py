@@ -1,0 +1,67 @@
+"""Rules for the arguments of a turn's tools, in whatever format a family writes them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from guiderail.errors import RequestError
+from guiderail.parsers.conversation import Tool
+from guiderail.parsers.ebnf import writable
+from guiderail.parsers.family import GrammarLevel
+from guiderail.parsers.schema.json_rules import JsonRules, JsonText, ObjectFormat
+from guiderail.parsers.schema.resolution import Resolver, lists_every_name
+from guiderail.parsers.schema.shape import Schemas, Shape
+from guiderail.parsers.schema.validity import tool_schema_fault
+
+# Past either of these, the remaining tools keep only their names and the form of a call.
+_MAX_GRAMMAR_SIZE = 300_000
+_MAX_STEPS = 200_000
+
+ArgumentFormat = Callable[[JsonRules], ObjectFormat]
+
+
+def check_strict_tools(tools: Sequence[Tool]) -> None:
+    for tool in tools:
+        if tool.strict and (fault := tool_schema_fault(tool)):
+            message = f"The parameters of strict tool {tool.name!r} are no valid schema: {fault}"
+            raise RequestError(message, param=tool.param)
+
+
+def tool_arguments(
+    tools: Sequence[Tool], level: GrammarLevel, text: JsonText, argument_format: ArgumentFormat
+) -> Iterator[tuple[str, str]]:
+    """Each tool's name, and an expression for its arguments."""
+    unchecked = JsonRules(text, Resolver(True), strict=False)
+    anything = unchecked.members(Shape(()), argument_format(unchecked))
+    assert anything is not None
+    steps = 0
+    for tool in tools:
+        if not writable(tool.name):
+            raise RequestError("A tool's name must be valid text, with no NUL", param=tool.param)
+        arguments = None
+        if level == "full" and text.rules.size < _MAX_GRAMMAR_SIZE and steps < _MAX_STEPS:
+            resolver = Resolver.of_tool(tool)
+            json = JsonRules(text, resolver, strict=tool.strict)
+            written = argument_format(json)
+            shapes = resolver.argument_shapes()
+            arguments = _one_of(shapes, json, written) or _one_of(shapes, json, _lenient(written))
+            steps += resolver.steps
+        yield tool.name, arguments or anything
+
+
+def _one_of(shapes: list[Shape], json: JsonRules, written: ObjectFormat) -> str | None:
+    names = {name: None for shape in shapes for name in shape.names}
+    only = names if lists_every_name(shapes) else None
+    options = []
+    for shape in shapes:
+        if json.exhausted:
+            return None
+        options.append(json.members(shape, written, only=only))
+    return json.text.rules.choice(filter(None, options)) if any(options) else None
+
+
+def _lenient(written: ObjectFormat) -> ObjectFormat:
+    """For a tool that no call fits: an argument whose schema contradicts itself is opened."""
+
+    def after_key(schemas: Schemas) -> str | None:
+        return written.after_key(schemas) or written.after_key(())
+
+    return ObjectFormat(written.syntax, written.other_keys, after_key)

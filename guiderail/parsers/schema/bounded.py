@@ -1,0 +1,139 @@
+"""Runs `jsonschema` under a deadline, on schemas and values that strangers wrote.
+
+Each keyword checks the clock. Those that could take long by themselves are replaced: patterns run
+in the `regex` package, which can time out, and `uniqueItems` hashes.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import cache, lru_cache
+from typing import Any
+
+import attrs
+import regex
+from jsonschema import ValidationError
+from jsonschema.exceptions import best_match
+from jsonschema.validators import extend
+from referencing import Registry
+
+from guiderail.parsers.schema.patterns import parse
+from guiderail.parsers.schema.shape import identity
+
+_MAX_UNROLLED_PATTERN = 20_000
+_UNICODE_CLASS = re.compile(r"\\[pP]\{[^}]*\}")
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+_Errors = Iterator[ValidationError]
+
+
+class OutOfTimeError(Exception):
+    """The answer is not known, and would take too long to find."""
+
+
+def first_error(dialect: Any, schema: Any, value: Any, deadline: float) -> ValidationError | None:
+    """`deadline` is on this thread's CPU clock. An empty registry keeps references local."""
+    _deadline.set(deadline)
+    validator = _bounded(dialect)(schema, registry=Registry())
+    error = next(validator.iter_errors(value), None)
+    return error and best_match([error])
+
+
+def pointer(error: ValidationError) -> str:
+    steps = (str(step).replace("~", "~0").replace("/", "~1") for step in error.absolute_path)
+    return "".join(f"/{step}" for step in steps)
+
+
+def _time_left() -> float:
+    left = _deadline.get() - time.thread_time()
+    if left <= 0:
+        raise OutOfTimeError
+    return left
+
+
+def _unrolled_size(node: Any) -> int:
+    """`regex` copies a repeated part as often as its least count, with no timeout."""
+    if isinstance(node, tuple) and node and str(node[0]).endswith("_REPEAT"):
+        least, _, body = node[1]
+        return int(least + 1) * _unrolled_size(body)
+    children = getattr(node, "data", node)
+    return sum(map(_unrolled_size, children)) if isinstance(children, list | tuple) else 1
+
+
+@lru_cache(maxsize=256)
+def _compiled(pattern: str) -> "regex.Pattern[str] | None":
+    without_classes = _UNICODE_CLASS.sub("a", pattern)
+    tree = parse(without_classes)
+    if tree is None or _unrolled_size(tree) > _MAX_UNROLLED_PATTERN:
+        return None
+    try:
+        # As in JSON Schema's own dialect, \d and \w are ASCII.
+        return regex.compile(pattern, regex.ASCII if without_classes == pattern else 0)
+    except regex.error:
+        return None
+
+
+def _matches(pattern: str, text: str) -> bool | None:
+    """None for a pattern that cannot be run."""
+    compiled = _compiled(pattern)
+    try:
+        return compiled and compiled.search(text, timeout=_time_left()) is not None
+    except TimeoutError:
+        raise OutOfTimeError from None
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> _Errors:
+    if isinstance(value, str) and _matches(pattern, value) is False:
+        yield ValidationError(f"the string does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: Any, value: Any, schema: Any) -> _Errors:
+    for pattern, subschema in patterns.items() if isinstance(value, dict) else ():
+        for name, item in value.items():
+            if _matches(pattern, name):
+                yield from validator.descend(item, subschema, path=name, schema_path=pattern)
+
+
+def _additional_properties(validator: Any, other: Any, value: Any, schema: Any) -> _Errors:
+    listed, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
+    for name, item in value.items() if isinstance(value, dict) else ():
+        if name in listed or any(_matches(pattern, name) is not False for pattern in patterns):
+            continue
+        if other is False:
+            yield ValidationError(f"{name!r} is not an allowed property", path=[name])
+        else:
+            yield from validator.descend(item, other, path=name)
+
+
+def _unique_items(validator: Any, unique: Any, value: Any, schema: Any) -> _Errors:
+    if unique and isinstance(value, list) and len(set(map(identity, value))) < len(value):
+        yield ValidationError("the items are not unique")
+
+
+def _timed(keyword: Callable[..., Any]) -> Callable[..., Any]:
+    def check(*arguments: Any) -> Any:
+        _time_left()
+        return keyword(*arguments)
+
+    return check
+
+
+@cache
+def _bounded(dialect: Any) -> Any:
+    keywords = dialect.VALIDATORS | {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "uniqueItems": _unique_items,
+    }
+    bounded = extend(dialect, {name: _timed(keyword) for name, keyword in keywords.items()})  # type: ignore[no-untyped-call]
+
+    # The stock method returns to an unbounded class wherever a subschema has `$schema`.
+    def evolve(self: Any, **changes: Any) -> Any:
+        _time_left()
+        return attrs.evolve(self, **changes)
+
+    bounded.evolve = evolve
+    return bounded

@@ -1,0 +1,110 @@
+"""Rules for an object's members in any order, in any wire format."""
+
+import string
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache
+
+from guiderail.parsers.ebnf import Rules, literal
+from guiderail.parsers.schema.characters import Characters
+
+# Remembering which of n members were written takes 2**n rules.
+MAX_TRACKED_REQUIRED = 6
+_MAX_TRACKED_WITH_OPTIONAL = 3
+
+_KEY_CHARACTERS = string.ascii_letters + string.digits + "_-.$@:/"
+_LONGEST_GUARDED_KEY = 64
+
+
+@dataclass(frozen=True)
+class ObjectSyntax:
+    """How a format writes an object. All but `spell` and `plain` are grammar expressions."""
+
+    first: str
+    """Up to the first key."""
+    later: str
+    """From a value to the next key."""
+    close: str
+    """After the last value."""
+    empty: str
+    """A whole object with no members."""
+    spell: Callable[[str], str]
+    """Escapes a key."""
+    plain: Characters
+    """The characters that stand for themselves in a key that the schema does not list."""
+    key_end: str
+    key_rest: str
+    """Any more of such a key, and its end."""
+    key_escape: str | None = None
+    """One character that is not plain."""
+
+
+def any_order(
+    rules: Rules, syntax: ObjectSyntax, required: list[str], optional: list[str], other: str | None
+) -> str:
+    """A whole object, from an expression for each member. `other` may come any number of times.
+
+    A tracked member comes at most once, and is needed if it is required. The rest are free.
+    """
+    needed = required[:MAX_TRACKED_REQUIRED]
+    few = len(required) + len(optional) <= _MAX_TRACKED_WITH_OPTIONAL
+    tracked = needed + optional if few else needed
+    free = required[len(needed) :] + ([] if few else optional) + ([other] if other else [])
+    free = [rules.choice(free)] if free else []
+
+    def options(written: int, lead: str, end: str, again: str) -> str:
+        choices = [
+            f"{lead} {member} {after(written | 1 << index)}"
+            for index, member in enumerate(tracked)
+            if not written >> index & 1
+        ]
+        choices += [f"{lead} {member} {again}" for member in free]
+        complete = all(written >> index & 1 for index in range(len(needed)))
+        return " | ".join([*choices, end] if complete else choices)
+
+    @cache
+    def after(written: int) -> str:
+        return rules.recursive(lambda again: options(written, syntax.later, syntax.close, again))
+
+    if (syntax.first, syntax.empty) == (syntax.later, syntax.close):
+        return after(0)
+    return rules.add(options(0, syntax.first, syntax.empty, after(0) if free else ""))
+
+
+class OtherKeys:
+    """Keys that differ from the listed ones, so that a listed key cannot escape its schema."""
+
+    def __init__(self, rules: Rules, syntax: ObjectSyntax) -> None:
+        self._rules = rules
+        self._syntax = syntax
+        self._departures: dict[frozenset[str], str] = {}
+
+    def besides(self, names: Collection[str]) -> str:
+        """Such a key and its end: a start that it shares with a name, then a way of its own."""
+        taken: dict[str, set[str]] = {}
+        for name in names:
+            if len(name) <= _LONGEST_GUARDED_KEY:
+                for length in range(len(name) + 1):
+                    taken.setdefault(name[:length], set()).add(name[length : length + 1])
+        if not taken:
+            return self._syntax.key_rest
+        return self._rules.choice(
+            f"{literal(self._syntax.spell(start))} {self._departure(frozenset(following))}"
+            for start, following in taken.items()
+        )
+
+    def _departure(self, taken: frozenset[str]) -> str:
+        """The rest of a key that starts with none of `taken`, where "" stands for its end.
+
+        With a shared rule for each first character, the vocabulary is walked once for all keys.
+        A name with a rarer character shares that rule with other keys, and so is not guarded.
+        """
+        if taken not in self._departures:
+            rules, syntax = self._rules, self._syntax
+            rare = (syntax.plain - Characters.of(_KEY_CHARACTERS)).as_text()
+            starts = [literal(common) for common in _KEY_CHARACTERS if common not in taken]
+            starts += filter(None, [rare, syntax.key_escape])
+            options = [rules.add(f"{start} {syntax.key_rest}") for start in starts]
+            ends = [] if "" in taken else [syntax.key_end]
+            self._departures[taken] = rules.choice(options + ends)
+        return self._departures[taken]

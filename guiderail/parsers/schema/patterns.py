@@ -1,0 +1,194 @@
+"""Rewrites a string's `pattern` and lengths as one regular expression that is cheap to compile.
+
+A schema's pattern searches, and may use anything; a grammar's must match the whole value, in its
+wire spelling. Each character position costs a walk of the vocabulary, so long counts are opened.
+"""
+
+import math
+import re
+import string
+import warnings
+from collections.abc import Callable
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any, NamedTuple
+
+from guiderail.parsers.schema.characters import ANY_CHARACTER, Characters
+from guiderail.parsers.schema.shape import Shape
+
+SHORT_STRING = 32
+"""The longest length that is counted, and so the most that one string may cost."""
+
+_MAX_PATTERN = 1000
+_MAX_COUNT = 128
+_UNBOUNDED = _parser.MAXREPEAT
+_DIGITS = Characters.of(string.digits)
+_WORD = Characters.of(string.ascii_letters + string.digits + "_")
+_SPACES = Characters.of(string.whitespace)
+_CATEGORIES = {
+    "CATEGORY_DIGIT": _DIGITS,
+    "CATEGORY_NOT_DIGIT": ~_DIGITS,
+    "CATEGORY_WORD": _WORD,
+    "CATEGORY_NOT_WORD": ~_WORD,
+    "CATEGORY_SPACE": _SPACES,
+    "CATEGORY_NOT_SPACE": ~_SPACES,
+}
+_SINGLE = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
+_REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
+
+Spelling = Callable[[Characters], str | None]
+
+
+class Expression(NamedTuple):
+    text: str
+    cost: float
+    """In walks of the whole vocabulary."""
+    longest: float
+    """In characters; infinite if there is no limit."""
+    open_start: bool
+    """Whether it may start with almost any character, as prose does."""
+
+
+class _InexpressibleError(Exception):
+    pass
+
+
+def parse(pattern: str) -> Any:
+    """Python's syntax tree of a pattern; None if it is too long or has none."""
+    if len(pattern) > _MAX_PATTERN:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _parser.parse(re.sub(r"\(\?<(?=\w)", "(?P<", pattern))
+    except (re.error, RecursionError, OverflowError, ValueError):
+        return None
+
+
+def string_expression(shape: Shape, spell: Spelling) -> Expression | None:
+    """None if the string has no limit that is both expressible and cheap."""
+    writer = _Writer(spell)
+    least, most = shape.count_range("minLength", "maxLength")
+    most = _UNBOUNDED if most is None else most
+    for tree in map(parse, shape.each("pattern", str)[:2]):
+        if tree is None or tree.state.flags & ~re.UNICODE:
+            continue
+        try:
+            expression = writer.sequence(_with_lengths(list(tree), least, most), True, True)
+        except (_InexpressibleError, RecursionError):
+            continue
+        if expression.cost <= SHORT_STRING + 1:
+            return expression
+    if least > most or (least == 0 and most > SHORT_STRING):
+        return None
+    return writer.repeat(writer.one_of(ANY_CHARACTER), least, most)
+
+
+def _with_lengths(items: list[Any], least: int, most: int) -> list[Any]:
+    """Folds the lengths into a pattern of the form `^[...]+$`. Others leave them to validation."""
+    if len(items) != 3 or not (_is_anchor(items[0], "BEGINNING") and _is_anchor(items[2], "END")):
+        return items
+    operator, argument = items[1]
+    if operator.name not in _REPEATS or [op.name in _SINGLE for op, _ in argument[2]] != [True]:
+        return items
+    counts = max(least, argument[0]), min(most, argument[1])
+    if counts[0] > counts[1]:
+        return items
+    return [items[0], (operator, (*counts, argument[2])), items[2]]
+
+
+def _is_anchor(item: Any, side: str) -> bool:
+    return bool(item[0].name == "AT" and item[1].name.startswith(f"AT_{side}"))
+
+
+def _branches(item: Any) -> list[Any]:
+    operator, argument = item
+    if operator.name == "BRANCH":
+        return list(argument[1])
+    plain_group = operator.name == "SUBPATTERN" and not (argument[1] or argument[2])
+    return [argument[3]] if plain_group else []
+
+
+def _has_anchor(item: Any) -> bool:
+    inner = (part for branch in _branches(item) for part in branch)
+    return item[0].name == "AT" or any(map(_has_anchor, inner))
+
+
+def _characters(operator: Any, argument: Any) -> Characters:
+    match operator.name:
+        case "LITERAL":
+            return Characters.of(chr(argument))
+        case "NOT_LITERAL":
+            return ~Characters.of(chr(argument))
+        case "ANY":
+            return ~Characters.of("\n")
+        case "RANGE":
+            return Characters((argument,))
+        case "CATEGORY":
+            return _CATEGORIES[argument.name]
+        case "IN":
+            negated = argument[0][0].name == "NEGATE"
+            members = (_characters(*member) for member in argument[negated:])
+            listed = Characters.between(span for member in members for span in member.ranges)
+            return ~listed if negated else listed
+    raise _InexpressibleError
+
+
+class _Writer:
+    def __init__(self, spell: Spelling) -> None:
+        self._spell = spell
+
+    def one_of(self, characters: Characters) -> Expression:
+        text = self._spell(characters)
+        if text is None:
+            raise _InexpressibleError
+        return Expression(text, characters.cost(), 1, characters.cost() == 1)
+
+    def repeat(self, body: Expression, least: int, most: int) -> Expression:
+        affordable = min(_MAX_COUNT, int(SHORT_STRING / max(body.cost, 0.01)))
+        if most <= max(affordable, 1):
+            counts, copies, longest = f"{least},{most}", most, body.longest * most if most else 0
+        else:
+            least = least if least <= affordable else 1
+            counts, copies, longest = f"{least},", least + 1, math.inf
+        text = f"({body.text}){{{counts}}}"
+        return Expression(text, body.cost * copies, longest, body.open_start)
+
+    def sequence(self, items: list[Any], before: bool | None, after: bool | None) -> Expression:
+        """`before` and `after` say if any text may stand there; None is inside the pattern."""
+        while items and before is not None and _is_anchor(items[0], "BEGINNING"):
+            items, before = items[1:], False
+        while items and after is not None and _is_anchor(items[-1], "END"):
+            items, after = items[:-1], False
+        parts = []
+        for position, item in enumerate(items):
+            if _has_anchor(item):
+                first, last = position == 0, position == len(items) - 1
+                parts.append(self._item(item, before if first else None, after if last else None))
+            else:
+                parts.append(self._item(item, None, None))
+        if before and not (items and _has_anchor(items[0])):
+            parts.insert(0, self._anything())
+        if after and not (items and _has_anchor(items[-1])):
+            parts.append(self._anything())
+        return Expression(
+            "".join(part.text for part in parts),
+            sum(part.cost for part in parts),
+            sum(part.longest for part in parts),
+            bool(parts) and parts[0].open_start,
+        )
+
+    def _anything(self) -> Expression:
+        return self.repeat(self.one_of(ANY_CHARACTER), 0, _UNBOUNDED)
+
+    def _item(self, item: Any, before: bool | None, after: bool | None) -> Expression:
+        operator, argument = item
+        if operator.name in _REPEATS:
+            return self.repeat(self.sequence(list(argument[2]), None, None), *argument[:2])
+        options = [self.sequence(list(branch), before, after) for branch in _branches(item)]
+        if not options:
+            return self.one_of(_characters(operator, argument))
+        return Expression(
+            f"({'|'.join(option.text for option in options)})",
+            sum(option.cost for option in options),
+            max(option.longest for option in options),
+            any(option.open_start for option in options),
+        )

@@ -1,0 +1,72 @@
+"""Finds what each `$ref` in a schema points at. Nothing is ever fetched."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from referencing import Registry
+from referencing.jsonschema import DRAFT202012
+
+_SCHEMA_OR_LIST = frozenset(
+    {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+    | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"}
+    | {"additionalProperties", "unevaluatedProperties", "propertyNames"}
+)
+_SCHEMAS_BY_NAME = frozenset(
+    {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+)
+
+
+def _subschemas(schema: dict[str, Any]) -> Iterator[Any]:
+    for keyword, value in schema.items():
+        if keyword in _SCHEMA_OR_LIST:
+            yield from value if isinstance(value, list) else [value]
+        elif keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            yield from value.values()
+
+
+class References:
+    """The references that a root schema reaches. The schema may be invalid in any way."""
+
+    def __init__(self, root: Any) -> None:
+        self.broken: list[str] = []
+        self.reached: list[dict[str, Any]] = []
+        """Every subschema in use. A definition that nothing refers to is not."""
+        self._targets: dict[int, Any] = {}
+        if isinstance(root, dict):
+            self._walk(root)
+
+    def target(self, schema: dict[str, Any]) -> Any:
+        """What this subschema's `$ref` names; None if it is broken."""
+        return self._targets.get(id(schema))
+
+    def _walk(self, root: dict[str, Any]) -> None:
+        # `referencing` expects valid schemas, and fails on others with errors of any class.
+        registry: Registry[Any] = Registry().with_resource("", DRAFT202012.create_resource(root))
+        crawled = False
+        with suppress(Exception):
+            registry, crawled = registry.crawl(), True
+        seen: set[int] = set()
+        pending = [(root, registry.resolver(), True)]
+        while pending:
+            schema, scope, entering = pending.pop()
+            if not isinstance(schema, dict) or id(schema) in seen:
+                continue
+            seen.add(id(schema))
+            self.reached.append(schema)
+            if crawled and entering and "$id" in schema:
+                with suppress(Exception):
+                    scope = scope.in_subresource(DRAFT202012.create_resource(schema))
+            pending += [(child, scope, True) for child in _subschemas(schema)]
+            if "$ref" not in schema:
+                continue
+            reference, resolved = schema["$ref"], None
+            with suppress(Exception):
+                # Any other look-up would try the failed crawl again.
+                if crawled or reference == "#" or reference.startswith("#/"):
+                    resolved = scope.lookup(reference)
+            if resolved is not None and isinstance(resolved.contents, dict | bool):
+                self._targets[id(schema)] = resolved.contents
+                pending.append((resolved.contents, resolved.resolver, False))
+            else:
+                self.broken.append(reference if isinstance(reference, str) else "$ref")

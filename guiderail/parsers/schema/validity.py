@@ -1,0 +1,62 @@
+"""Whether a client's schema is one."""
+
+import json
+import time
+from functools import lru_cache
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.validators import validator_for
+
+from guiderail.parsers.conversation import Tool
+from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
+from guiderail.parsers.schema.references import References
+
+# A schema too large to check in this much CPU time is taken to be valid.
+_CHECK_SECONDS = 1.0
+
+
+def load_json(text: str) -> Any:
+    """Raises ValueError for all that is not JSON, `NaN` and endless nesting included."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def dialect_of(schema: Any) -> Any:
+    """The validator class for a schema: the draft that it names, or else 2020-12."""
+    if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
+        try:
+            return validator_for(schema, default=Draft202012Validator)
+        except ValueError:
+            pass
+    return Draft202012Validator
+
+
+def schema_fault(schema: Any, seconds: float = _CHECK_SECONDS) -> str | None:
+    """What is wrong with a schema, in a few words; None if nothing is."""
+    dialect = dialect_of(schema)
+    try:
+        error = first_error(dialect, dialect.META_SCHEMA, schema, time.thread_time() + seconds)
+    except OutOfTimeError:
+        error = None
+    except RecursionError:
+        return "it is nested too deeply"
+    if error is not None:
+        return f"at {pointer(error) or '/'}, {error.message[:200]}"
+    broken = References(schema).broken
+    return f"the reference {broken[0][:200]!r} names nothing in the schema" if broken else None
+
+
+@lru_cache(maxsize=1024)
+def tool_schema_fault(tool: Tool) -> str | None:
+    try:
+        schema = load_json(tool.declaration)["function"].get("parameters")
+    except ValueError as error:
+        return str(error)
+    return None if schema is None else schema_fault(schema)
