@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.local_state import find_local_cluster
 from guiderail.grammar_cache.constraint import ConstraintType
 
 if TYPE_CHECKING:
@@ -70,6 +69,7 @@ def warm(
     """Compile the grammars of these requests here, and store them for the cluster."""
     from guiderail.cluster.cache_warming import warm_cache
     from guiderail.cluster.config import load_config
+    from guiderail.cluster.local_state import find_local_cluster
 
     if config is None:
         if (cluster := find_local_cluster()) is None:
@@ -98,6 +98,8 @@ def _chosen(types: list[ConstraintType] | None) -> list[ConstraintType]:
 
 
 def _redis_url(given: str | None) -> str:
+    from guiderail.cluster.local_state import find_local_cluster
+
     if given:
         return given
     cluster = find_local_cluster()

@@ -199,7 +199,7 @@ class RedisStore:
         started = time.monotonic()
         try:
             yield
-        except (redis.RedisError, OSError) as error:
+        except Exception as error:  # A wrong option in the URL, for one, raises TypeError.
             now = time.monotonic()
             self.hung = now - started > _SLOW_FAILURE_S
             # A pipeline puts the failed command, with its value, before the reason.

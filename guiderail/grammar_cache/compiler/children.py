@@ -102,17 +102,21 @@ class Workers:
         await self._update_server()
         await self._restock()
 
-    async def take(self) -> Worker:
+    async def take(self, table_digest: str) -> Worker:
+        if table_digest not in self._tables:
+            raise ChildDiedError
         # The worker used last goes first, since its compiler has seen the most.
         while self._idle:
             worker = self._idle.pop()
             if worker.channel.is_open:
                 return worker
             worker.kill()
+        server = self._server
         try:
             return await self._fork()
         except ChildDiedError:
-            self._stop_server()
+            if self._server is server:  # Or another caller has replaced it already.
+                self._stop_server()
             return await self._fork()
 
     def give_back(self, worker: Worker) -> None:

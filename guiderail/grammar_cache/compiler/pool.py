@@ -61,12 +61,12 @@ class _Run:
 class CompilerPool:
     """Belongs to one event loop, and never blocks it."""
 
-    def __init__(self, capacity: Capacity | None = None) -> None:
+    def __init__(self, workers: Workers | None = None, capacity: Capacity | None = None) -> None:
         self._capacity = capacity = capacity or Capacity()
         self._trial = Lane(capacity.trial_places, capacity.trial_queue)
         self._costly = Lane(capacity.costly_places, capacity.costly_queue)
         self._arrivals = itertools.count()
-        self._workers = Workers()
+        self._workers = workers or Workers()
 
     async def set_tables(self, tables: Mapping[str, TokenTable]) -> None:
         """Returns once a worker stands ready with these vocabularies, given by digest."""
@@ -109,7 +109,7 @@ class CompilerPool:
         lane = self._costly if costly else self._trial
         await lane.enter(arrival if costly else -arrival)
         try:
-            worker = await self._workers.take()
+            worker = await self._workers.take(job.table_digest)
         except BaseException:
             lane.leave()
             raise

@@ -75,6 +75,8 @@ def _compile(
     started = time.process_time()
     try:
         grammar = compile_constraint(compiler, job.constraint)
+        compile_s = time.process_time() - started
+        _check_first_step(grammar)
     except Exception as error:
         _cap_memory(None)
         reason = reason_of(error)
@@ -85,9 +87,16 @@ def _compile(
         # The compiler remembers failures too, and this one may not recur under another cap.
         compiler.clear_cache()
         return None, Verdict(time.process_time() - started, refusal)
-    compile_s = time.process_time() - started
     _cap_memory(None)
     return grammar, Verdict(compile_s, export_bytes=_export_bytes(grammar))
+
+
+def _check_first_step(grammar: xgrammar.CompiledGrammar) -> None:
+    """xgrammar compiles `root ::= root`, which would leave an engine with nothing to sample."""
+    mask = xgrammar.allocate_token_bitmask(1, grammar.tokenizer_info.vocab_size)
+    xgrammar.GrammarMatcher(grammar).fill_next_token_bitmask(mask)
+    if not mask.numpy().any():
+        raise ValueError("no text can match it")
 
 
 def _export_bytes(grammar: xgrammar.CompiledGrammar) -> int:

@@ -1,0 +1,148 @@
+"""The two deployment classes, joined by a handle that calls the service in this process."""
+
+import asyncio
+
+import pytest
+import pytest_asyncio
+from ray.exceptions import ActorUnavailableError
+from ray.serve.exceptions import BackPressureError
+
+from guiderail.deployments import grammar_client, grammar_service
+from guiderail.deployments.grammar_client import GrammarClient
+from guiderail.deployments.grammar_service import GrammarService
+from guiderail.errors import RequestError
+from guiderail.grammar_cache.compiler.pool import CompilerPool
+from guiderail.parsers.registry import load_family
+from tests.support.cache_cases import cheap, eventually, regex
+from tests.support.model_files import smollm2_files
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+
+class Method:
+    deployment_name = "GrammarService"
+
+    def __init__(self, target):
+        self.target = target
+        self.calls = 0
+        self.faults = []
+        self.open = asyncio.Event()
+        self.open.set()
+
+    def remote(self, *arguments):
+        self.calls += 1
+        return asyncio.create_task(self._call(arguments))
+
+    async def _call(self, arguments):
+        await self.open.wait()
+        if self.faults:
+            raise self.faults.pop()
+        return await self.target(*arguments)
+
+
+class Handle:
+    def __init__(self, service):
+        self.service = service
+        self.compile, self.stats = Method(service.compile), Method(service.stats)
+
+
+@pytest.fixture(scope="module")
+def digest():
+    return load_family(str(smollm2_files())).vocabulary.table.digest
+
+
+@pytest.fixture
+def config(redis):
+    return {"models": {"small": {"source": str(smollm2_files())}}, "redis_url": redis.url}
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def handle(shared_workers, config, monkeypatch):
+    monkeypatch.setattr(grammar_service, "CompilerPool", lambda: CompilerPool(shared_workers))
+    service = GrammarService()
+    await service.reconfigure(config)
+    yield Handle(service)
+    await service._cache.close()
+
+
+@pytest.fixture
+def ensure(handle, digest):
+    client = GrammarClient(handle)
+    return lambda constraint, model="small": client.ensure("request", model, digest, constraint)
+
+
+async def error_of(call):
+    with pytest.raises(RequestError) as caught:
+        await call
+    return caught.value
+
+
+async def test_callers_share_one_call_and_a_known_key_needs_none(handle, ensure, redis, digest):
+    constraint = cheap()
+    leaver, *others = (asyncio.create_task(ensure(constraint)) for _ in range(5))
+    await asyncio.sleep(0)
+    leaver.cancel()
+    await asyncio.gather(*others)
+    assert redis.keys("guiderail:grammar:*") == [constraint.key(digest)]
+    await ensure(constraint)
+    assert handle.compile.calls == 1
+    assert (await handle.service.stats())["regex"]["compiles"] == 1
+
+
+async def test_a_bad_grammar_is_a_400_every_time(ensure):
+    for _ in range(2):
+        error = await error_of(ensure(regex("(a")))
+        assert (error.status, error.param, error.code) == (400, None, "invalid_grammar")
+
+
+async def test_a_key_in_use_returns_to_an_emptied_redis_behind_the_request(
+    handle, ensure, redis, digest, monkeypatch
+):
+    monkeypatch.setattr(grammar_client, "RECHECK_S", 0)
+    constraint = cheap()
+    await ensure(constraint)
+    redis.client.flushall()
+    handle.compile.open.clear()
+    await ensure(constraint)
+    handle.compile.open.set()
+    await eventually(lambda: redis.client.exists(constraint.key(digest)))
+
+
+async def test_a_lost_replica_is_retried_and_a_full_one_is_a_429(handle, ensure):
+    handle.compile.faults = [ActorUnavailableError("gone", None)]
+    await ensure(cheap())
+    assert handle.compile.calls == 2
+    handle.compile.faults = [BackPressureError(1, 1)]
+    assert (await error_of(ensure(cheap()))).status == 429
+
+
+async def test_a_slow_service_is_awaited_and_an_absent_one_is_a_503(handle, ensure, monkeypatch):
+    monkeypatch.setattr(grammar_client, "REPLACEMENT_WAIT_S", 0.6)
+    handle.compile.open.clear()
+    slow = asyncio.create_task(ensure(cheap()))
+    await eventually(lambda: handle.stats.calls > 3)
+    assert not slow.done()
+    handle.stats.open.clear()
+    assert (await error_of(slow)).status == 503
+
+
+async def test_a_model_added_in_place_is_served_beside_one_that_cannot_load(
+    handle, ensure, config, tmp_path, digest
+):
+    for _ in range(2):
+        await handle.service.reconfigure(config | {"models": {}})
+    early = asyncio.create_task(ensure(cheap()))
+    await eventually(lambda: handle.compile.calls > 1)
+
+    config["models"]["broken"] = {"source": str(tmp_path)}
+    await handle.service.reconfigure(config)
+    await early
+    broken = GrammarClient(handle).ensure("request", "broken", "its digest", cheap())
+    assert (await error_of(broken)).status == 503
+
+
+async def test_limits_and_redis_change_in_place(handle, ensure, config, redis):
+    changed = config | {"redis_url": redis.url[:-1] + "1", "grammars": {"compile_timeout_s": 0.05}}
+    await handle.service.reconfigure(changed)
+    assert "0.05 s" in (await error_of(ensure(regex(".{0,100}")))).message
+    assert list(redis.client.info("keyspace")) == ["db1"]
