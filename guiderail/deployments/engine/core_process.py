@@ -1,11 +1,13 @@
 """What we arrange in vLLM's EngineCore process, which a replica spawns."""
 
 import contextlib
+import copyreg
 import dataclasses
 import logging
 import os
 import threading
 import time
+from abc import ABCMeta
 from typing import Any, Self
 
 import psutil
@@ -22,6 +24,8 @@ class CoreSetup:
     family: str | None
     grammar_drafts: bool
     warm_keys: int
+    speculative: dict[str, Any] | None
+    """As in the config. A plugin's proposer reads its own options here."""
 
     def added_to(self, additional_config: dict[str, Any]) -> dict[str, Any]:
         return additional_config | {_CONFIG_KEY: dataclasses.asdict(self)}
@@ -31,32 +35,31 @@ class CoreSetup:
         return cls(**vllm_config.additional_config[_CONFIG_KEY])
 
 
-class ExecutorStarter:
-    """Stands in for vLLM's executor class, and makes the process end with its replica.
+def guarded(executor_class: type) -> type:
+    """A stand-in for vLLM's executor class, which guards the process that unpickles it.
 
-    It is unpickled before any of vLLM's start-up runs, so the watch covers the loading of weights.
-    An orphan would hold its GPUs while Ray gives them to the replacement.
+    That is the only moment before vLLM's own start-up, so it also covers the loading of weights.
     """
+    return _StandIn(executor_class.__name__, (executor_class,), {})
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (os.getpid(),)
 
-    def __call__(self, vllm_config: Any) -> Any:
-        from vllm.v1.executor import Executor
+class _StandIn(ABCMeta):
+    pass
 
-        # The dump of a crashed step spells out its requests: images, grammars, resumed text.
-        logging.getLogger("vllm.logging_utils.dump_input").addFilter(_is_not_a_step_dump)
-        return Executor.get_class(vllm_config)(vllm_config)
+
+copyreg.pickle(_StandIn, lambda stand_in: (_arrive, (os.getpid(), stand_in.__base__)))
+
+
+def _arrive(parent: int, executor_class: type) -> type:
+    # An orphan would hold its GPUs while Ray gives them to the replica's replacement.
+    threading.Thread(target=_end_with, args=(parent,), name="parent-watch", daemon=True).start()
+    # The dump of a crashed step spells out its requests: images, grammars, resumed text.
+    logging.getLogger("vllm.logging_utils.dump_input").addFilter(_is_not_a_step_dump)
+    return executor_class
 
 
 def _is_not_a_step_dump(record: logging.LogRecord) -> bool:
     return "scheduler output" not in str(record.msg)
-
-
-def _arrive(parent: int) -> ExecutorStarter:
-    if os.getpid() != parent:
-        threading.Thread(target=_end_with, args=(parent,), name="parent-watch", daemon=True).start()
-    return ExecutorStarter()
 
 
 def _end_with(parent: int) -> None:

@@ -10,9 +10,10 @@ from vllm.config import StructuredOutputsConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.executor import Executor
 
 from guiderail.deployments.engine.arguments import engine_arguments
-from guiderail.deployments.engine.core_process import CoreSetup, ExecutorStarter
+from guiderail.deployments.engine.core_process import CoreSetup, guarded
 from guiderail.deployments.settings import REDIS_URL_VARIABLE, Device, EngineSettings
 
 _LEAST_CPU_CACHE = 256 << 20
@@ -44,7 +45,9 @@ def start_vllm(
     """Returns once the weights are loaded and the grammar cache is warm."""
     arguments = vllm_arguments(settings, device)
     arguments.served_model_name = arguments.served_model_name or model
-    setup = CoreSetup(settings.source, settings.family, settings.grammar_drafts, warm_keys)
+    setup = CoreSetup(
+        settings.source, settings.family, settings.grammar_drafts, warm_keys, settings.speculative
+    )
     arguments.additional_config = setup.added_to(arguments.additional_config)
     # The environment, unlike vLLM's config, is neither logged nor part of its compile cache's key.
     os.environ[REDIS_URL_VARIABLE] = redis_url or ""
@@ -57,7 +60,7 @@ def start_vllm(
         config.cache_config.kv_cache_memory_bytes = _cpu_cache_bytes(config, settings)
     return AsyncLLM(
         config,
-        executor_class=ExecutorStarter(),
+        executor_class=guarded(Executor.get_class(config)),
         log_stats=False,
         log_requests=False,
         stat_loggers=list(stat_loggers),
