@@ -13,6 +13,7 @@ from guiderail.deployments import messages
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_client import GrammarClient
 from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
+from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.preparation import constrain, render, with_constraint
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
@@ -42,6 +43,8 @@ class Preprocessor:
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
         await self._catalog.update(FrontSettings.model_validate(config).models)
+        for model in self._catalog.models:
+            start_at_zero(self._loosened, model=model)
 
     async def prepare(self, payload: bytes) -> bytes:
         request = messages.prepare_requests.decode(payload)

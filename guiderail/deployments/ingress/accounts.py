@@ -11,6 +11,7 @@ from typing import Any
 from ray.serve.metrics import Counter, Histogram
 
 from guiderail.deployments.ingress.run import EngineRun
+from guiderail.deployments.metrics import start_at_zero
 from guiderail.errors import RequestError
 
 logger = logging.getLogger("ray.serve")
@@ -61,6 +62,10 @@ class Accounts:
             boundaries=_FIRST_TOKEN_BUCKETS_S,
             tag_keys=_ARM,
         )
+
+    def expect(self, route: str, model: str) -> None:
+        for counter in self._counters.values():
+            start_at_zero(counter, route=route, model=model)
 
     def totals(self) -> ArmTotals:
         return dict(self._totals)

@@ -51,6 +51,11 @@ class ClusterPipeline:
     async def configure(self, settings: FrontSettings) -> None:
         await self._catalog.update(settings.models)
         self.settings = settings
+        for route, arms in (
+            {name: {name: 1.0} for name in settings.models} | settings.routes
+        ).items():
+            for model in arms:
+                self.accounts.expect(route, model)
 
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]

@@ -1,0 +1,138 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from guiderail.deployments.ingress.choice import Choice
+from guiderail.deployments.ingress.generation import Finish, Logprobs
+from guiderail.deployments.ingress.stop_strings import StopStrings
+from guiderail.deployments.messages import Delta, Sampling, TokenLogprobs
+from guiderail.grammar_cache.constraint import ConstraintType
+from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
+from guiderail.parsers.events import CallArguments, Reasoning, Text
+from guiderail.parsers.registry import load_family
+from tests.support.model_files import glm_files, k3_files
+
+UNIQUE = {"type": "array", "uniqueItems": True}
+SCHEMA = {"type": "object", "properties": {"note": {"type": "string"}, "ids": UNIQUE}}
+SAVE = Tool(
+    "save", json.dumps({"type": "function", "function": {"name": "save", "parameters": SCHEMA}})
+)
+CHAT = Conversation((Message("user", ("Go.",)),), tools=(SAVE,), thinking=True)
+
+
+@pytest.fixture(scope="module")
+def glm():
+    return load_family(str(glm_files()))
+
+
+def call(key, value):
+    return f"<tool_call>save<arg_key>{key}</arg_key><arg_value>{value}</arg_value></tool_call>"
+
+
+def play(family, choice, output, reason="stop", chunk=1000):
+    ids = family.vocabulary.encode_markup(output)
+    events = []
+    for start in range(0, len(ids), chunk):
+        if not choice.finished:
+            last = start + chunk >= len(ids)
+            events += choice.feed(Delta(ids[start : start + chunk], reason if last else None))
+    return events
+
+
+def joined(events, kind):
+    return "".join(event.text for event in events if isinstance(event, kind))
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 1000])
+def test_a_stop_string_ends_the_answer_but_not_reasoning_or_a_call(glm, chunk):
+    choice = Choice(glm, CHAT, stop=("END",))
+    kept = f"an END here</think>so E{call('note', 'END')}more END"
+    events = play(glm, choice, kept + " and never this", chunk=chunk)
+    assert joined(events, Reasoning) == "an END here"
+    assert joined(events, Text) == "so Emore "
+    assert json.loads(joined(events, CallArguments)) == {"note": "END"}
+    assert events[-1] == Finish("tool_calls", stop_sequence="END")
+    assert choice.generated == glm.vocabulary.encode_markup(kept)
+
+
+def test_text_that_only_began_a_stop_string_is_released_at_the_end(glm):
+    events = play(glm, Choice(glm, CHAT, stop=("ENDING",)), "</think>the END", "length", chunk=1)
+    assert (joined(events, Text), events[-1]) == ("the END", Finish("length"))
+
+
+def test_stop_strings_wait_for_min_tokens(glm):
+    choice = Choice(glm, CHAT, stop=(" a",), sampling=Sampling(min_tokens=4))
+    assert joined(play(glm, choice, "</think>one a two three a four"), Text) == "one a two three"
+
+
+@settings(derandomize=True, max_examples=300)
+@given(
+    st.lists(st.text("abc", max_size=4)),
+    st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
+)
+def test_the_first_stop_string_to_end_wins_however_the_text_arrives(pieces, stops):
+    text = "".join(pieces)
+    found = sorted((text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text)
+    matcher, seen = StopStrings(stops), ""
+    for piece in pieces:
+        if matcher.matched is None:
+            seen += matcher.feed(piece)
+    assert seen + matcher.release() == (text[: found[0][1]] if found else text)
+    assert (matcher.matched is not None) == bool(found)
+
+
+def test_an_unknown_finish_reason_loses_no_text_and_is_reported(glm):
+    events = play(glm, Choice(glm, CHAT, stop=("x!",)), "</think>so far x", "new_in_vllm")
+    assert joined(events, Text) == "so far x"
+    assert events[-1] == Finish("length", engine_reason="new_in_vllm")
+
+
+def test_a_clients_stop_token_is_counted_but_not_shown(glm):
+    (full_stop,) = glm.vocabulary.encode_text(".")
+    choice = Choice(glm, CHAT, sampling=Sampling(stop_token_ids=(full_stop,)))
+    events = play(glm, choice, "</think>Done.")
+    assert (joined(events, Text), events[-1]) == ("Done", Finish("stop"))
+    assert choice.generated[-1] == full_stop
+
+
+@pytest.mark.parametrize(
+    ("files", "close"), [(glm_files, "</think>"), (k3_files, "<|close|>think<|sep|>")]
+)
+def test_the_thinking_budget_is_exact_and_ends_with_the_whole_marker(files, close):
+    family = load_family(str(files()))
+    thoughts = family.vocabulary.encode_text("one two three four five six")
+    choice = Choice(family, CHAT, thinking_budget=3)
+    events = choice.feed(Delta(thoughts, "length"))
+    assert choice.out_of_thinking_budget and not choice.finished
+    events += choice.close_reasoning(None)
+    assert joined(events, Reasoning) == "one two three"
+    assert choice.reasoning_tokens == 3
+    assert choice.generated == thoughts[:3] + family.vocabulary.encode_markup(close)
+    assert not choice.out_of_thinking_budget
+
+
+def test_a_call_that_the_grammar_could_not_hold_to_its_schema_is_reported(glm):
+    output = "</think>" + call("ids", "[1, 2]") + call("ids", "[1, 1]")
+    (misfit,) = play(glm, Choice(glm, CHAT), output)[-1].misfits
+    assert (misfit.call_index, misfit.path) == (1, "/ids")
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason", "misfits"),
+    [("[1,1]", "stop", 1), ("[1,2]", "stop", 0), ("[1,", "length", 0)],
+)
+def test_only_a_finished_json_answer_is_validated(glm, answer, reason, misfits):
+    answer_format = AnswerFormat(ConstraintType.JSON_SCHEMA, json.dumps(UNIQUE), "json_schema")
+    choice = Choice(glm, Conversation(CHAT.messages, answer=answer_format, thinking=False))
+    assert len(play(glm, choice, answer, reason)[-1].misfits) == misfits
+
+
+def test_logprobs_cover_the_kept_tokens_and_are_finite(glm):
+    ids = glm.vocabulary.encode_text("one two three")
+    odds = [TokenLogprobs(-1.0, ((ids[0], float("-inf")),))] * 3
+    choice = Choice(glm, Conversation(CHAT.messages, thinking=False), stop=("two",))
+    (logprobs,) = [e for e in choice.feed(Delta(ids, logprobs=odds)) if isinstance(e, Logprobs)]
+    assert [entry.token for entry in logprobs.tokens] == [b"one", b" two"]
+    assert logprobs.tokens[0].top == ((b"one", -9999.0),)
