@@ -4,17 +4,14 @@ They write nonsense, and never end a free string by themselves: give them enums 
 strings, and a `max_tokens`.
 """
 
-import hashlib
 import json
-import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.support.model_files import glm_files, k3_files
+from tests.support.model_files import cache_folder, glm_files, k3_files
 
 _HEADS, _KV_HEADS, _HEAD_SIZE, _EXPERTS, _CONTEXT = 4, 2, 64, 4, 8192
 
@@ -25,36 +22,23 @@ def tiny_glm():
 
 
 def tiny_k3():
-    """Kimi K3's vocabulary on a Llama, since vLLM's CPU build cannot run K3's attention."""
+    """Kimi K3's markers on a Llama, since vLLM's CPU build cannot run K3's attention."""
     return _cached("tiny-k3", k3_files(), _llama)
 
 
-def _cached(name, files, build):
-    digest = hashlib.sha256(Path(__file__).read_bytes())
-    for path in sorted(files.iterdir()):
-        digest.update(path.read_bytes() if path.is_file() else b"")
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "guiderail-tests"
-    folder = cache / f"{name}-{digest.hexdigest()[:12]}"
-    if not folder.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            draft = Path(shutil.copytree(files, Path(scratch) / name))
-            config, weights = build(_common_config(files))
-            (draft / "config.json").write_text(json.dumps(config, indent=2))
-            save_file(weights, draft / "model.safetensors", metadata={"format": "pt"})
-            try:
-                draft.rename(folder)
-            except OSError:
-                # Another test run built it meanwhile.
-                if not folder.exists():
-                    raise
-    return folder
+def _cached(name, files, design):
+    def build(folder):
+        shutil.copytree(files, folder, dirs_exist_ok=True)
+        config, weights = design(_common_config(files))
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+    return cache_folder(name, Path(__file__).read_bytes() + files.name.encode(), build)
 
 
 def _common_config(files):
     original = json.loads((files / "config.json").read_text())
-    original |= original.get("text_config", {})
-    return {key: original[key] for key in ("vocab_size", "eos_token_id") if key in original} | {
+    return {key: original[key] for key in ("vocab_size", "eos_token_id")} | {
         "num_hidden_layers": 2,
         "num_attention_heads": _HEADS,
         "num_key_value_heads": _KV_HEADS,

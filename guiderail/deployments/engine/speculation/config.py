@@ -25,11 +25,16 @@ def chosen_algorithm(settings: EngineSettings) -> Registered | None:
 
 
 def speculative_config(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
+    if settings.speculative is None and not settings.grammar_drafts:
+        return None
+    if settings.engine.get("logits_processors"):
+        message = "vLLM runs no custom logits processor on a model that speculates"
+        raise EngineConfigError(("engine", "logits_processors"), message)
     if settings.grammar_drafts:
         _check_grammar_drafts(settings)
     algorithm = chosen_algorithm(settings)
     if algorithm is None:
-        return dict(_GRAMMAR_DRAFTS_ALONE) if settings.grammar_drafts else None
+        return dict(_GRAMMAR_DRAFTS_ALONE)
     options = dict(settings.speculative or {})
     _check_combination(algorithm, options.pop("method"), settings, device)
     try:
@@ -82,6 +87,3 @@ def _check_values(config: dict[str, Any], settings: EngineSettings) -> None:
     if settings.grammar_drafts and config.get("draft_sample_method", "greedy") != "greedy":
         message = "must be greedy with grammar_drafts: a forced token has no draft probability"
         raise refuse("draft_sample_method", message)
-    if settings.engine.get("logits_processors"):
-        message = "vLLM runs no custom logits processor on a model that speculates"
-        raise EngineConfigError(("engine", "logits_processors"), message)

@@ -1,0 +1,41 @@
+# GLM-4.7 on H200 nodes and Kimi K3 on B300 nodes, with a route that splits callers between them.
+# Give the nodes their labels: ray start --labels gpu=h200
+# Never run on a GPU. The API listens on every interface, so set GUIDERAIL_API_KEYS.
+device: gpu
+http: {host: 0.0.0.0, port: 8000}
+models:
+  glm-4.7:
+    source: zai-org/GLM-4.7-FP8
+    family: glm47
+    tensor_parallel: 4
+    node_labels: {gpu: h200}
+    replicas: {min: 1, max: 2}
+    max_queued: 128
+    speculative: {method: mtp, num_speculative_tokens: 1}
+    engine:
+      max_model_len: 65536 # the model allows 202752, given the memory
+      max_num_seqs: 128
+      override_generation_config: {top_p: 0.95}
+  kimi-k3:
+    source: moonshotai/Kimi-K3
+    family: kimi_k3
+    trust_remote_code: true # vLLM runs the checkpoint's tokenizer and image code
+    tensor_parallel: 8
+    node_labels: {gpu: b300}
+    max_queued: 128
+    wake_timeout_s: 3600 # loading may take this long
+    speculative:
+      method: dspark
+      model: RedHatAI/Kimi-K3-speculator.dspark
+      num_speculative_tokens: 8
+      draft_sample_method: probabilistic
+      rejection_sample_method: block
+    engine:
+      gpu_memory_utilization: 0.95
+      load_format: fastsafetensors
+      enable_prefix_caching: true
+      max_model_len: -1 # as much of the 1048576 as the KV cache holds
+      max_num_seqs: 128
+      override_generation_config: {top_p: 0.95}
+routes:
+  assistant: {glm-4.7: 90, kimi-k3: 10}

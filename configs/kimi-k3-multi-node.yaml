@@ -1,0 +1,22 @@
+# Kimi K3 across two nodes of 8 B200: tensor parallel inside a node, a pipeline between them.
+# DSpark does not work with a pipeline, so nothing is drafted.
+# Never run on a GPU. The API listens on every interface, so set GUIDERAIL_API_KEYS.
+device: gpu
+http: {host: 0.0.0.0, port: 8000}
+models:
+  kimi-k3:
+    source: moonshotai/Kimi-K3
+    family: kimi_k3
+    trust_remote_code: true # vLLM runs the checkpoint's tokenizer and image code
+    tensor_parallel: 8
+    pipeline_parallel: 2
+    gpus_per_node: 8
+    max_queued: 128
+    wake_timeout_s: 3600 # loading may take this long
+    engine:
+      gpu_memory_utilization: 0.95
+      load_format: fastsafetensors
+      enable_prefix_caching: true
+      max_model_len: -1 # as much of the 1048576 as the KV cache holds
+      max_num_seqs: 128
+      override_generation_config: {top_p: 0.95}
