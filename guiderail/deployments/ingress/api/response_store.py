@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, MutableMapping
 from contextlib import asynccontextmanager
 from typing import Literal
 
@@ -37,7 +37,7 @@ class ResponseStore:
     def __init__(self, settings: Callable[[], FrontSettings]) -> None:
         self._settings = settings
         self._clients: dict[str, Redis] = {}
-        self._memory = TLRUCache[str, Record](
+        self._memory: MutableMapping[str, Record] = TLRUCache(
             _MEMORY_BYTES,
             ttu=lambda key, record, now: now + settings().response_expiry_s,
             getsizeof=lambda record: sum(map(len, record.values())) + _ENTRY_BYTES,

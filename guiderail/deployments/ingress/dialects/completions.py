@@ -112,8 +112,9 @@ def _prompt_contents(prompt: str | list[Any], n: int) -> list[str | tuple[int, .
         param = f"prompt[{index}]" if several else "prompt"
         if not content:
             raise invalid(param, "must not be empty")
-        is_text = isinstance(content, str)
-        contents.append(content if is_text else read(content, tuple[TokenId, ...], param))
+        contents.append(
+            content if isinstance(content, str) else read(content, tuple[TokenId, ...], param)
+        )
     return contents
 
 

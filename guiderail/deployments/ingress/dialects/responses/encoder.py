@@ -54,7 +54,7 @@ class ResponseUsage(TypedDict):
     total_tokens: int
 
 
-class ResponseObject(Echo, FinishDetails):
+class _OwnFields(FinishDetails):
     id: str
     object: Literal["response"]
     created_at: int
@@ -66,6 +66,10 @@ class ResponseObject(Echo, FinishDetails):
     output: list[Json]
     store: bool
     usage: NotRequired[ResponseUsage]
+
+
+class ResponseObject(_OwnFields, Echo):
+    pass
 
 
 Save = Callable[[ResponseObject], Awaitable[bool]]
@@ -206,7 +210,7 @@ class ResponsesEncoder(BlockEncoder):
         return {"type": "function_call", **item, "arguments": block.text}
 
     def _response(self, status: Status) -> ResponseObject:
-        return {
+        own: _OwnFields = {
             "id": f"resp_{self._token}",
             "object": "response",
             "created_at": self._created_at,
@@ -217,8 +221,8 @@ class ResponsesEncoder(BlockEncoder):
             "incomplete_details": None,
             "output": [self._item(block, _status(block)) for block in self._blocks],
             "store": self._save is not None,
-            **self._echo,
         }
+        return {**own, **self._echo}
 
     def _usage(self) -> ResponseUsage:
         usage = self._source.usage

@@ -3,6 +3,7 @@
 A tool in a namespace gets a joined name, and a custom tool one string argument, `input`.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,10 +37,6 @@ class Declared:
     name: str
     namespace: str | None = None
     custom: bool = False
-
-    @property
-    def spellings(self) -> tuple[str, str]:
-        return self.name, f"{self.namespace}.{self.name}"
 
 
 class ResponsesToolChoice(msgspec.Struct, omit_defaults=True):
@@ -75,6 +72,8 @@ def shown_name(namespace: str | None, name: str) -> str:
 class Toolbox:
     def __init__(self) -> None:
         self._declared: dict[str, Declared] = {}
+        self._by_other_name: defaultdict[str, set[str]] = defaultdict(set)
+        self._by_namespace: defaultdict[str, set[str]] = defaultdict(set)
 
     def __getitem__(self, shown: str) -> Declared:
         return self._declared.get(shown) or Declared(shown)
@@ -99,7 +98,7 @@ class Toolbox:
         is_subset = choice.type == "allowed_tools"
         entries = required(choice.tools, "tool_choice.tools") if is_subset else [choice]
         limits.enforce(len(entries), limits.TOOLS, "tools", "tool_choice.tools")
-        names = tuple(dict.fromkeys(name for entry in entries for name in self._chosen(entry)))
+        names = tuple(sorted(set().union(*map(self._chosen, entries))))
         if not is_subset and len(names) == 1:
             return Offer(tools, "required", named=names[0], parallel=parallel)
         mode = choice_mode(choice.mode or "auto", "tool_choice.mode") if is_subset else "required"
@@ -117,28 +116,34 @@ class Toolbox:
         fields["name"] = shown = shown_name(declared.namespace, declared.name)
         if self._declared.setdefault(shown, declared) != declared:
             raise invalid(f"{param}.name", f"gives {quoted(shown)}, as another tool does")
-        if namespace and namespace.description:
-            fields["description"] = _paragraphs(namespace.description, fields.get("description"))
+        if namespace:
+            if namespace.description and namespace.name not in self._by_namespace:
+                group = (
+                    f"About the tools {shown_name(namespace.name, '*')}: {namespace.description}"
+                )
+                fields["description"] = _paragraphs(named.description, group)
+            self._by_namespace[namespace.name].add(shown)
+            self._by_other_name[named.name].add(shown)
+            self._by_other_name[f"{namespace.name}.{named.name}"].add(shown)
         return function_tool(fields, param)
 
-    def _chosen(self, entry: ResponsesToolChoice) -> list[str]:
+    def _chosen(self, entry: ResponsesToolChoice) -> set[str]:
         """A bare name may stand for a tool in a namespace, and a namespace for all its tools."""
         if entry.type not in ("function", "custom", "namespace"):
             raise unsupported("tool_choice", f"the hosted tool {quoted(entry.type)}")
         name = required(entry.name, "tool_choice.name")
-        tools = self._declared.items()
         if entry.type == "namespace":
-            return [shown for shown, tool in tools if tool.namespace == name] or [name]
+            return self._by_namespace.get(name, {name})
         exact = shown_name(entry.namespace, name)
         if entry.namespace or exact in self._declared:
-            return [exact]
-        return [shown for shown, tool in tools if name in tool.spellings] or [name]
+            return {exact}
+        return self._by_other_name.get(name, {name})
 
 
 def echoed(sent: Json) -> Json:
     """A tool as a response repeats it, with the fields that the API requires there."""
     kind = sent.get("type") or "function"
-    if isinstance(sent.get("function"), dict):
+    if kind != "namespace" and isinstance(sent.get("function"), dict):
         sent = sent["function"]
     tool = {key: value for key, value in sent.items() if value is not None} | {"type": kind}
     if kind == "namespace":
