@@ -14,6 +14,7 @@ from guiderail.parsers.json_text import NOT_JSON, json_type, may_begin_json, par
 TRUSTED_JSON_CHARACTERS = 512
 
 _ANY_TYPE = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_CONTAINERS = ("array", "object")
 _TYPE_BY_FIRST_CHARACTER = {
     **dict.fromkeys("-0123456789", "number"),
     **dict.fromkeys("tf", "boolean"),
@@ -64,9 +65,8 @@ class CallWriter:
         self.has_arguments = True
         self._events.append(CallArguments(self._index, text))
 
-    def end(self, closing: str = "}") -> None:
-        if closing:
-            self.write_json(closing if self.has_arguments or closing != "}" else "{}")
+    def end(self, own_closing: str = "") -> None:
+        self.write_json(own_closing or ("}" if self.has_arguments else "{}"))
         self.is_open = False
         self._events.append(CallEnd(self._index))
 
@@ -110,10 +110,10 @@ class CallWriter:
             return
         kind = _TYPE_BY_FIRST_CHARACTER.get(held.lstrip()[0])
         allowed = kind in self._types or (kind == "number" and "integer" in self._types)
-        if not allowed or (len(held) > 16 and not may_begin_json(held)):
+        if not allowed or not may_begin_json(held):
             self.write_json(encode_basestring(held)[:-1])
             self.write_value = self._write_string
-        elif len(held) >= TRUSTED_JSON_CHARACTERS and not may_be_string:
+        elif len(held) >= TRUSTED_JSON_CHARACTERS and kind in _CONTAINERS and not may_be_string:
             self.write_json(held)
             self.write_value = self.write_json
 

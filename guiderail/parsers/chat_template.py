@@ -139,9 +139,6 @@ class ChatTemplate:
             reason = self._stand_in.sub(
                 lambda found: self._vocabulary.decode([int(found[1])]), str(error)
             )
-            # Only the template's own words: other errors can quote pieces of the secret.
-            if type(error) is not TemplateError:
-                reason = re.sub(r"\d{4,}", "...", reason)
             raise RequestError(
                 f"The model's chat template refuses this conversation: {reason}", param="messages"
             ) from None

@@ -40,6 +40,8 @@ def json_type(value: Any) -> str:
 
 def may_begin_json(text: str) -> bool:
     """False once no continuation can make `text` JSON, or a few characters after that."""
+    if len(text) <= _LONGEST_ESCAPE:
+        return True
     try:
         DECODER.decode(text)
     except json.JSONDecodeError as error:

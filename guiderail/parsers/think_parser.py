@@ -90,12 +90,10 @@ class ThinkParser(TokenParser):
 
     def _give_back(self, held: str, marker: str | None = None) -> None:
         """It was no call. `marker` is the token that showed this, if it was not text that did."""
-        self._channel.write(CALL_OPEN)
+        self._channel.write(CALL_OPEN + held)
         self._read_prose()
         if self.in_reasoning:
             self.reasoning_tokens += self._tokens_read - self._tokens_before_call - bool(marker)
-        if held:
-            self._on_text(held)
         if marker:
             self._on_marker(marker)
 

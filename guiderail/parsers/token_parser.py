@@ -7,12 +7,15 @@ at a time however many arrive together, so chunking cannot change a result.
 from abc import abstractmethod
 from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
 
 from guiderail.parsers.events import CallArguments, Event, Reasoning, Text
 from guiderail.parsers.family import OutputParser
 from guiderail.parsers.vocabulary import Vocabulary
+
+_PIECES = (Reasoning, Text, CallArguments)
 
 
 class TokenParser(OutputParser):
@@ -93,16 +96,13 @@ class TokenParser(OutputParser):
 def _joined(events: list[Event]) -> list[Event]:
     """Neighbouring pieces become one event, and so one frame on the wire."""
     joined: list[Event] = []
-    for kind, group in groupby(events, type):
+    for _, group in groupby(events, type):
         run = list(group)
-        if len(run) == 1 or kind not in (Reasoning, Text, CallArguments):
-            joined += run
-            continue
-        text = "".join([event.text for event in run])  # type: ignore[union-attr]
+        pieces = [event.text for event in run if isinstance(event, _PIECES)]
         first = run[0]
-        joined.append(
-            CallArguments(first.index, text) if isinstance(first, CallArguments) else kind(text)
-        )
+        if len(pieces) > 1 and isinstance(first, _PIECES):
+            run = [replace(first, text="".join(pieces))]
+        joined += run
     return joined
 
 

@@ -2,6 +2,7 @@
 
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.chat_template import ChatTemplate, declared_tools
+from guiderail.parsers.chatml.grammar import turn_constraint
 from guiderail.parsers.chatml.output import ChatMLParser
 from guiderail.parsers.chatml.prompt import ToolsAsText, writes_tools
 from guiderail.parsers.checkpoint import Checkpoint
@@ -28,8 +29,6 @@ class ChatML(Family):
         return Prompt(self._template.encode(self._template.render(conversation, messages, tools)))
 
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
-        from guiderail.parsers.chatml.grammar import turn_constraint
-
         thinking = self.thinks(conversation)
         return turn_constraint(self.vocabulary, conversation, thinking=thinking, level=level)
 

@@ -15,6 +15,7 @@ from guiderail.parsers.think_parser import (
 _HEADER = re.compile(
     r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
+_OUTER_BRACE = re.compile(r"^\s*\}")
 # How much more than a tool's name a header may hold, and how much may follow the arguments.
 _SLACK = 128
 _LONGEST_ESCAPE = 12
@@ -80,7 +81,8 @@ class ChatMLParser(ThinkParser):
             self._on_text = self._header_text
             self._header_text(text)
         else:
-            self._give_back("".join(self._held) + text)
+            self._give_back("".join(self._held))
+            self._on_text(text)
 
     def _header_text(self, text: str) -> None:
         """The usual layout streams from its arguments on. Any other is held until it is whole."""
@@ -105,21 +107,20 @@ class ChatMLParser(ThinkParser):
         self._arguments_text(held[start:])
 
     def _take_whole_object(self, after: str) -> None:
-        held = "".join(self._held)
-        call = parse_json(held.removesuffix(after))
-        name = call.get("name") if isinstance(call, dict) else None
-        if not isinstance(name, str) or name not in self._names.tools:
-            self._give_back(held)
-            return
-        arguments = call.get("arguments", call.get("parameters")) or {}
+        held = "".join(self._held).removesuffix(after)
+        call = parse_json(held)
+        call = call if isinstance(call, dict) else {}
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters")) or {}
         if isinstance(arguments, str):
             arguments = parse_json(arguments)
-        if not isinstance(arguments, dict):
+        if isinstance(name, str) and name in self._names.tools and isinstance(arguments, dict):
+            self._confirm_call(name)
+            self._calls.write_json(json.dumps(arguments)[:-1])
+            self._read_tail(after)
+        else:
             self._give_back(held)
-            return
-        self._confirm_call(name)
-        self._calls.write_json(json.dumps(arguments)[:-1])
-        self._read_tail(after)
+            if after:
+                self._on_text(after)
 
     def _header_marker(self, marker: str) -> None:
         if self._scanner.in_string:
@@ -140,8 +141,7 @@ class ChatMLParser(ThinkParser):
         if self._scanner.in_string:
             self._arguments_text(marker)
         elif marker == CALL_CLOSE:
-            self._calls.end(closing="")
-            self._read_prose()
+            self._end_call("")
 
     def _read_tail(self, text: str) -> None:
         self._tail = ""
@@ -154,13 +154,13 @@ class ChatMLParser(ThinkParser):
         if marker:
             self._end_call(after)
         elif CALL_OPEN in self._tail or len(self._tail) > _SLACK:
-            self._end_call(self._tail.lstrip().removeprefix("}"))
+            self._end_call(_OUTER_BRACE.sub("", self._tail))
 
     def _tail_marker(self, marker: str) -> None:
         if marker == CALL_CLOSE:
             self._end_call("")
         else:
-            self._end_call(self._tail.lstrip().removeprefix("}"))
+            self._end_call(_OUTER_BRACE.sub("", self._tail))
             self._on_marker(marker)
 
     def _end_call(self, prose: str) -> None:
@@ -170,23 +170,18 @@ class ChatMLParser(ThinkParser):
             self._on_text(prose)
 
     def _on_end(self, *, cut: bool) -> None:
-        if not cut:
-            # What is given back may itself hold the start of a call.
-            while self._marker_in_call:
-                self._end_in_call(cut=False)
+        super()._on_end(cut=cut)
         # A lone `<` is more likely prose than what is left of a marker.
         if not cut or self._marker_start == "<":
             self._release_marker_start()
-        super()._on_end(cut=cut)
 
     def _end_in_call(self, *, cut: bool) -> None:
         if cut:
             return
         if self._marker_in_call == self._tail_marker:
-            prose = self._tail.lstrip().removeprefix("}")
+            prose = _OUTER_BRACE.sub("", self._tail)
             self._end_call("" if CALL_CLOSE.startswith(prose.strip()) else prose)
         elif self._calls.is_open:
-            self._calls.end(closing="")
-            self._read_prose()
+            self._end_call("")
         else:
             self._give_back("".join(self._held))

@@ -5,6 +5,7 @@ from guiderail.parsers.chat_template import ChatTemplate, declared_tools
 from guiderail.parsers.checkpoint import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
+from guiderail.parsers.glm47.grammar import turn_constraint
 from guiderail.parsers.glm47.output import MARKERS, GlmParser
 
 
@@ -24,8 +25,6 @@ class Glm47(Family):
         return Prompt(self._template.encode(self._template.render(conversation, messages, tools)))
 
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
-        from guiderail.parsers.glm47.grammar import turn_constraint
-
         thinking = self.thinks(conversation)
         return turn_constraint(self.vocabulary, conversation, thinking=thinking, level=level)
 

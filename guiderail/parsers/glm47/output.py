@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from guiderail.parsers.schema.argument_types import argument_types
 from guiderail.parsers.think_parser import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -61,8 +62,6 @@ class GlmParser(ThinkParser):
 
     def _name_and_key(self) -> tuple[str, str] | None:
         """Where `<arg_key>` is missing, the two run together."""
-        from guiderail.parsers.schema.argument_types import argument_types
-
         text = self._name.strip()
         splits = [
             (name, text[len(name) :].strip())
@@ -75,8 +74,6 @@ class GlmParser(ThinkParser):
         return next(declared, splits[0] if splits else None)
 
     def _start(self, name: str) -> None:
-        from guiderail.parsers.schema.argument_types import argument_types
-
         self._confirm_call(name)
         self._types_of = argument_types(self._names.tools[name])
         self._held = []

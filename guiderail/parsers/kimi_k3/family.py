@@ -4,6 +4,7 @@ from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.checkpoint import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
+from guiderail.parsers.kimi_k3.grammar import turn_constraint
 from guiderail.parsers.kimi_k3.output import K3Parser
 from guiderail.parsers.kimi_k3.prompt import encode_prompt
 from guiderail.parsers.kimi_k3.xtml import CLOSE, END_OF_MESSAGE, IMAGE_PLACEHOLDER, OPEN, SEP
@@ -30,8 +31,6 @@ class KimiK3(Family):
         return encode_prompt(self.vocabulary, conversation, thinking, self._image_placeholder)
 
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
-        from guiderail.parsers.kimi_k3.grammar import turn_constraint
-
         thinking = self.thinks(conversation)
         return turn_constraint(self.vocabulary, conversation, thinking=thinking, level=level)
 

@@ -13,6 +13,7 @@ from guiderail.parsers.vocabulary import Vocabulary
 
 _ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
 _NAME = re.compile("think|response|tools|call|argument|json|message")
+_TAG = re.compile(rf"({_NAME.pattern})((?:{_ATTRIBUTE.pattern})*)")
 _WITH_ATTRIBUTES = ("call ", "argument ", "json ", "message ")
 _LONGEST_UNKNOWN_TAG = 64
 _TYPES = {
@@ -88,7 +89,7 @@ class K3Parser(TokenParser):
                 self._on_marker(marker)
         else:
             if marker == SEP and self._held == _THINK_OPEN:
-                self._held = ""
+                self._held, self.reasoning_tokens = "", 0
             self._release_held()
             self._reasoning.end_stretch()
             self._answer.end_stretch()
@@ -117,67 +118,62 @@ class K3Parser(TokenParser):
 
     def _end_tag(self) -> None:
         marker, tag = self._marker, self._tag + "".join(self._attributes)
-        self._marker, self._tag, self._attributes = "", "", []
-        name = found[0] if (found := _NAME.match(tag)) else ""
-        if marker == OPEN:
-            self._open(name, tag)
-        else:
+        self._marker, self._tag, self._attributes, self._on_text = "", "", [], self._body
+        found = _TAG.match(tag)
+        name = found[1] if found else ""
+        if self._element == "think":
+            self._enter("", self._answer.write)
+        if marker == CLOSE:
             self._close(name or self._element)
+        elif found:
+            self._open(name, dict(_ATTRIBUTE.findall(found[2])))
+            # A value that follows its attributes without a `<|sep|>` is still the value.
+            if (value := tag[found.end() :].removeprefix(SEP)).strip() and self._element in (
+                "argument",
+                "json",
+            ):
+                self._on_text(value)
 
-    def _open(self, name: str, tag: str) -> None:
+    def _open(self, name: str, attributes: dict[str, str]) -> None:
         if name in ("argument", "json"):
             self._end_argument()
-            if self._element == "call":
-                self._start_argument(name, tag)
-                return
-        elif name == "think" and self._element == "think":
-            self._enter("think", self._reasoning.write)
-            return
-        elif name in ("tools", "call"):
-            self._start_call(dict(_ATTRIBUTE.findall(tag)).get("tool", ""), name == "call")
-            return
-        elif name or self._element == "think":
-            self._end_call()
-            if name == "think" and not self._constrained:
-                self._enter("think", self._reasoning.write)
-            else:
-                self._enter_response()
-            return
-        self._on_text = self._body
-
-    def _close(self, name: str) -> None:
-        if name in ("argument", "json") and self._element != "think":
-            self._end_argument()
-            self._on_text = self._body
+            if self._element == "call" and not self._json_tail:
+                self._start_argument(name, attributes)
             return
         self._end_call()
-        if name in ("call", "refused") and not self._may_call and self._element != "think":
-            self._enter("refused", _discard)
+        if name in ("tools", "call"):
+            self._start_calls(attributes.get("tool", "") if name == "call" else None)
+        elif name == "think":
+            self._enter("think", self._reasoning.write)
         else:
+            self._enter_response()
+
+    def _close(self, name: str) -> None:
+        if name in ("argument", "json"):
+            self._end_argument()
+        elif self._element != "refused" or name != "call":
+            self._end_call()
             # Text outside every element is not thrown away.
             self._enter("", self._answer.write)
 
     # Calls
 
-    def _start_call(self, name: str, is_call: bool) -> None:
-        self._end_call()
+    def _start_calls(self, tool: str | None) -> None:
+        """Enters a call of `tool`, or with None the element that holds the calls."""
         self._constrained &= not self._may_call
-        if not self._may_call or (is_call and not name):
+        if not self._may_call or tool == "":
             self._enter("refused", _discard)
-        elif is_call:
-            self._calls.start(unescape_attribute(name))
-            self._enter("call", self._answer.write)
-        else:
+        elif tool is None:
             self._enter("tools", self._answer.write)
+        else:
+            self._calls.start(unescape_attribute(tool))
+            self._enter("call", self._answer.write)
 
-    def _start_argument(self, name: str, tag: str) -> None:
-        if self._json_tail:  # a json block has given all the arguments
-            self._on_text = self._body
-        elif name == "json" and not self._calls.has_arguments:
+    def _start_argument(self, name: str, attributes: dict[str, str]) -> None:
+        if name == "json" and not self._calls.has_arguments:
             self._json = ObjectScanner()
             self._enter("json", self._json_text)
         else:
-            attributes = dict(_ATTRIBUTE.findall(tag))
             key = unescape_attribute(attributes.get("key", name))
             self._calls.start_value(key, _TYPES.get(attributes.get("type", "")))
             self._enter("argument", self._value_text)
@@ -208,7 +204,7 @@ class K3Parser(TokenParser):
     def _end_call(self) -> None:
         self._end_argument()
         if self._calls.is_open:
-            self._calls.end("".join(self._json_tail) or "}")
+            self._calls.end("".join(self._json_tail))
             self._json_tail = []
 
     # Prose
@@ -249,7 +245,7 @@ class K3Parser(TokenParser):
         elif self._held in _CALLS_INSTEAD:
             self._held = ""
             self._answer.end_stretch()
-            self._start_call("", is_call=False)
+            self._start_calls(None)
 
     def _on_special(self, spelling: str) -> None:
         if self._element == "answer":
