@@ -24,8 +24,10 @@ FOLDERS = {
     "chatml": model_files.thinking_chatml_files,
 }
 HELLO = [{"role": "user", "content": "Hello"}]
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlE"
+PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlE"
     "QVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
 
 
 def turn_text(family, reasoning, text, calls=()):
