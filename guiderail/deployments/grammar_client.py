@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from cachetools import LRUCache
@@ -11,8 +12,9 @@ from ray.serve.exceptions import BackPressureError
 
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, call_with_retry, detached
 from guiderail.deployments.messages import GrammarRequest, Refusal, encode, grammar_replies
+from guiderail.deployments.metrics import start_at_zero
 from guiderail.errors import RequestError
-from guiderail.grammar_cache.constraint import Constraint
+from guiderail.grammar_cache.constraint import Constraint, ConstraintType
 
 NOT_READY = "grammar_service_not_ready"
 """The code of a refusal that passes: Serve reconfigures replicas one by one."""
@@ -40,6 +42,8 @@ class GrammarClient:
             "Constrained requests, by whether the preprocessor had to ask the grammar service",
             tag_keys=("type", "result"),
         )
+        for kind, result in product(ConstraintType, ("known", "asked")):
+            start_at_zero(self._lookups, type=kind.value, result=result)
 
     async def ensure(
         self, request_id: str, model: str, table_digest: str, constraint: Constraint

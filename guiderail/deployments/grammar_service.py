@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from itertools import product
 from typing import Any
 
 from ray.serve import metrics
@@ -9,6 +10,7 @@ from ray.serve import metrics
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_client import NOT_READY
 from guiderail.deployments.messages import GrammarReady, Refusal, encode, grammar_requests
+from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.settings import FrontSettings, redis_url_on_node
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.cache import GrammarCache
@@ -42,6 +44,8 @@ class GrammarService:
             name: metrics.Counter(f"guiderail_grammar_{name}", description, tag_keys=("type",))
             for name, description in _COUNTERS.items()
         }
+        for counter, kind in product(self._counters.values(), ConstraintType):
+            start_at_zero(counter, type=kind.value)
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
         """Serve awaits this before the replica is ready, so no request waits for a cold child."""

@@ -154,7 +154,8 @@ async def test_a_quadratic_export_is_not_attempted(workers):
 
 async def test_an_export_that_runs_out_of_memory_is_no_refusal(workers, monkeypatch):
     monkeypatch.setattr(pool_module, "_EXPORT_MEMORY_PER_BYTE", 0)
-    monkeypatch.setattr(pool_module, "_EXPORT_S_PER_BYTE", 0)
+    monkeypatch.setattr(pool_module, "_LONG_COMPILE_S", 0)
+    monkeypatch.setattr(pool_module, "_WAIT_FOR_LONG", 1e9)
     pool = CompilerPool(workers)
     compilation = await compile_in(pool, many_rules(1000), Limits(30, 64), export=True)
     assert compilation.verdict.refusal is None

@@ -80,10 +80,11 @@ async def test_a_grammar_that_is_cheaper_to_compile_has_no_compiled_form(
 
 
 async def test_a_slow_export_follows_behind_the_request(redis, table, new_cache, monkeypatch):
-    monkeypatch.setattr(pool_module, "_EXPORT_S_PER_BYTE", 5e-6)
+    monkeypatch.setattr(pool_module, "_WAIT_FOR_LONG", 0)
+    monkeypatch.setattr(pool_module, "_WAIT_FOR_SHORT", 0)
     cache = new_cache(redis.url, capacity=Capacity(trial_s=0.02))
     key = await cache.ensure(table.digest, costly())
-    assert redis.client.exists(key)
+    assert not RedisStore(redis.url).entry(key).has_compiled_form
     await cache.settle()
     assert RedisStore(redis.url).entry(key).has_compiled_form
 

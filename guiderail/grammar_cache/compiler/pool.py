@@ -17,8 +17,12 @@ from guiderail.grammar_cache.token_table import TokenTable
 
 _WATCH_EVERY_S = 0.02
 
-# Serializing takes about this much processor time, and this much memory, for each byte written.
-_EXPORT_S_PER_BYTE = 60e-9
+# How long a request waits for an export, as a multiple of the compile that its engine is spared.
+# A long compile there also slows the engine's other requests, so more is spent to spare it.
+_LONG_COMPILE_S = 0.1
+_WAIT_FOR_LONG = 2.0
+_WAIT_FOR_SHORT = 0.5
+
 _EXPORT_MEMORY_PER_BYTE = 20
 
 
@@ -155,14 +159,13 @@ class CompilerPool:
 
     def _follow_up(self, run: _Run, verdict: Verdict, export: bool) -> Compilation:
         limits = run.job.limits
-        export_s = verdict.export_bytes * _EXPORT_S_PER_BYTE
-        # A costly compile in an engine also slows its other requests, so more is spent to spare it.
-        worth_waiting_for = export_s <= verdict.compile_s * (2 if run.costly else 0.5)
+        multiple = _WAIT_FOR_LONG if verdict.compile_s > _LONG_COMPILE_S else _WAIT_FOR_SHORT
+        worth_waiting_for = verdict.export_s <= verdict.compile_s * multiple
         wanted = (
             export
             and verdict.refusal is None
             and (worth_waiting_for or run.costly)
-            and export_s < limits.timeout_s
+            and verdict.export_s < limits.timeout_s
             and verdict.export_bytes * _EXPORT_MEMORY_PER_BYTE < limits.memory_mb << 20
         )
         run.worker.channel.send(ExportOrder(wanted))

@@ -41,7 +41,8 @@ class Verdict(msgspec.Struct, frozen=True):
     """Processor time, as are all of a child's times."""
     refusal: str | None = None
     export_bytes: int = 0
-    """An estimate of what xgrammar would write for this grammar."""
+    export_s: float = 0
+    """Estimates of what xgrammar would write for this grammar, and how long that would take."""
 
 
 class ExportOrder(msgspec.Struct):

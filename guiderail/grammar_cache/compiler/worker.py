@@ -30,6 +30,18 @@ _NEGLIGIBLE_S = 0.1
 _COMPILER_CACHE_BYTES = 64 << 20
 
 
+def _time_a_small_export() -> float:
+    vocabulary = xgrammar.TokenizerInfo([bytes([byte]) for byte in range(128)], stop_token_ids=[0])
+    grammar = xgrammar.GrammarCompiler(vocabulary, max_threads=1).compile_regex("[a-z]{0,100}")
+    started = time.process_time()
+    size = len(grammar.serialize_json())
+    return (time.process_time() - started) / size
+
+
+# Measured once, in the fork server, because it is weighed against this machine's compile times.
+_EXPORT_S_PER_BYTE = min(_time_a_small_export() for _ in range(3))
+
+
 def serve(channel: socket.socket, vocabularies: Mapping[str, xgrammar.TokenizerInfo]) -> None:
     # xgrammar's warnings quote the spec, which is a user's text.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
@@ -88,7 +100,8 @@ def _compile(
         compiler.clear_cache()
         return None, Verdict(time.process_time() - started, refusal)
     _cap_memory(None)
-    return grammar, Verdict(compile_s, export_bytes=_export_bytes(grammar))
+    size = _export_bytes(grammar)
+    return grammar, Verdict(compile_s, export_bytes=size, export_s=size * _EXPORT_S_PER_BYTE)
 
 
 def _check_first_step(grammar: xgrammar.CompiledGrammar) -> None:
@@ -105,7 +118,7 @@ def _export_bytes(grammar: xgrammar.CompiledGrammar) -> int:
         text = str(grammar.grammar)
     except UnicodeDecodeError:
         return 1 << 62
-    return 4 * text.count("\n") * len(text) + 2 * int(grammar.memory_size_bytes)
+    return 4 * text.count("\n") * len(text) + int(grammar.memory_size_bytes)
 
 
 def _export(grammar: xgrammar.CompiledGrammar, key: str, compile_s: float) -> bytes | None:
