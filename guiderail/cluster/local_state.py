@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from guiderail.cluster.errors import ClusterError
+from guiderail.deployments.settings import API_KEYS_VARIABLE
 
 STATE_DIR_VARIABLE = "GUIDERAIL_STATE_DIR"
 _RECORD = "cluster.json"
@@ -29,6 +30,10 @@ class LocalCluster:
     redis_url: str | None = field(repr=False)
     api_keys: str = field(repr=False)
     """The keys in the cluster's environment, as they are written there."""
+
+    def share_api_keys(self) -> None:
+        """Makes this process read the same keys as the cluster's ingress."""
+        os.environ[API_KEYS_VARIABLE] = self.api_keys
 
     def save(self) -> None:
         write_private(state_dir() / _RECORD, json.dumps(asdict(self), default=str))

@@ -1,0 +1,118 @@
+"""`guiderail apply`: moves a running cluster to a config."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from guiderail.cluster import preflight
+from guiderail.cluster.config import Config, Http, errors_located_in, load_config
+from guiderail.cluster.dashboard import Dashboard
+from guiderail.cluster.errors import ClusterError, SettingError
+from guiderail.cluster.local_state import LocalCluster
+from guiderail.cluster.loopback import LOOPBACK
+from guiderail.cluster.rollout import StartFailure, say, wait_for
+from guiderail.cluster.serve_config import BUILDERS, DEFAULT_PORT, Json, Site, serve_config
+from guiderail.cluster.weights import fetch_weights
+from guiderail.deployments.settings import FRONT_APP
+
+Apps = dict[str, Json]
+"""Applications of a Serve config, by name."""
+
+
+def apply_config(path: Path, dashboard: Dashboard, timeout_s: float) -> None:
+    config = load_config(path)
+    with errors_located_in(path):
+        config = _with_running_http(config, dashboard.serve_details().get("http_options"))
+        if dashboard.local:
+            site = _check_locally(config, dashboard.local)
+        else:
+            say("Checking the config on the cluster")
+            site = Site.remote(config, preflight.check_on_cluster(dashboard, config))
+    roll_out(dashboard, serve_config(config, site), time.monotonic() + timeout_s)
+    if dashboard.local:
+        replace(dashboard.local, config_path=path.expanduser().absolute()).save()
+
+
+def _with_running_http(config: Config, running: Json | None) -> Config:
+    """Serve ignores a change of its HTTP options."""
+    if not running:
+        return config
+    for key, wanted in config.http:
+        if wanted not in (None, running[key]):
+            message = f"the cluster has {running[key]}, and changing it needs a restart"
+            raise SettingError(("http", key), message)
+    http = Http.model_construct(host=running["host"] or "0.0.0.0", port=running["port"])
+    return config.model_copy(update={"http": http})
+
+
+def _check_locally(config: Config, cluster: LocalCluster) -> Site:
+    if config.redis_url not in (None, cluster.redis_url):
+        raise SettingError(("redis_url",), "the cluster has another; changing it needs a restart")
+    device = preflight.installed_device(config)
+    site = Site(device, config.http.host or LOOPBACK, config.http.port or DEFAULT_PORT, None)
+    preflight.check_models(config, device)
+    cluster.share_api_keys()
+    preflight.check_keys(config, site)
+    preflight.check_sources(config, device)
+    fetch_weights(config)
+    return site
+
+
+def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:
+    details = dashboard.serve_details()
+    wanted: Apps = {app["name"]: app for app in serve["applications"]}
+    current, others = split_applications(details, wanted)
+    if others:
+        say(f"Leaving other applications as they are: {', '.join(others)}")
+
+    def deploy(apps: Apps) -> None:
+        dashboard.deploy(serve | {"applications": [*apps.values(), *others.values()]})
+
+    changed = [name for name, app in wanted.items() if not _is_same(app, current.get(name))]
+    added = [name for name in changed if name not in current]
+    removed = [name for name in current if name not in wanted]
+    for name in wanted:
+        if name not in changed and (state := details["applications"][name]["status"]) != "RUNNING":
+            say(f"{name} is unchanged, and is {state}")
+    if not changed and not removed:
+        say("Nothing to change.")
+        return
+    try:
+        if added and FRONT_APP in current:
+            # The ingress hears of a new model only once that can serve.
+            deploy(current | {name: wanted[name] for name in added})
+            wait_for(dashboard, added, deadline=deadline)
+            changed = [name for name in changed if name not in added]
+        deploy(wanted)
+        wait_for(dashboard, changed, gone=removed, deadline=deadline)
+    except StartFailure as failure:
+        deploy(current)
+        raise ClusterError(f"{failure}\nThe cluster is going back to its last config.") from None
+    say("Applied.")
+
+
+def split_applications(details: Json, wanted: Apps) -> tuple[Apps, Apps]:
+    """Ours, and those of other people that Serve would delete unless they were sent again."""
+    ours: Apps = {}
+    others: Apps = {}
+    for name, app in details["applications"].items():
+        if app["status"] == "DELETING":
+            continue
+        deployed = app.get("deployed_app_config")
+        if deployed and deployed["import_path"].startswith(BUILDERS):
+            ours[name] = deployed
+        elif name in wanted or app["route_prefix"] == "/":
+            taken = "name" if name in wanted else "route /"
+            raise ClusterError(f"The Serve application `{name}` has the {taken} that we need.")
+        elif deployed:
+            others[name] = deployed
+    return ours, others
+
+
+def _is_same(wanted: Json, deployed: Json | None) -> bool:
+    return deployed is not None and _without_nulls(wanted) == _without_nulls(deployed)
+
+
+def _without_nulls(app: Json) -> dict[str, Any]:
+    return {key: value for key, value in app.items() if value is not None}

@@ -1,0 +1,15 @@
+# An A/B route between GLM-4.7 and Kimi K3, each on nodes with its own `gpu` label.
+# rayservice.yaml is rendered from configs/glm-and-k3.yaml by `make overlays`; patch it here.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: guiderail
+resources:
+  - ../../base
+  - rayservice.yaml
+images:
+  - name: guiderail
+    newName: registry.example.com/guiderail
+patches:
+  - target: {kind: PersistentVolumeClaim, name: guiderail-models}
+    patch: |
+      - {op: replace, path: /spec/resources/requests/storage, value: 3Ti}
