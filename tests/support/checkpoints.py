@@ -16,9 +16,9 @@ from tests.support.model_files import cache_folder, glm_files, k3_files
 _HEADS, _KV_HEADS, _HEAD_SIZE, _EXPERTS, _CONTEXT = 4, 2, 64, 4, 8192
 
 
-def tiny_glm():
+def tiny_glm(files=None):
     """GLM-4.7's own architecture: a dense layer, a layer of experts and an MTP layer."""
-    return _cached("tiny-glm", glm_files(), _glm)
+    return _cached("tiny-glm", files or glm_files(), _glm)
 
 
 def tiny_k3():
