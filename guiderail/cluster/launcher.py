@@ -57,7 +57,11 @@ _QUIET_NODE = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "3",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "500",
     "RAY_metrics_report_interval_ms": "2000",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_event_stats": "0",
 }
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 
 from guiderail.cluster.dashboard import Dashboard
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.serve_config import POOL_ROOT, Json
+from guiderail.cluster.serve_config import Json
 from guiderail.deployments.engine.placement import describe_need
 from guiderail.deployments.settings import EngineSettings
 
@@ -46,14 +46,14 @@ def wait_for(
     while True:
         check()
         apps = dashboard.serve_details()["applications"]
+        now = time.monotonic()
         waiting = {name: "finishing its streams" for name in gone if name in apps}
         for name in running:
             if name not in apps:
                 raise ClusterError(f"{name} was removed by another deployment.")
             _raise_if_failed(name, apps[name])
             if apps[name]["status"] != "RUNNING":
-                waiting[name] = describe_progress(apps[name])
-        now = time.monotonic()
+                waiting[name] = _describe_progress(apps[name], 0 if now > deadline else _REMIND_S)
         states = dict.fromkeys(running, "ready") | dict.fromkeys(gone, "removed") | waiting
         for name, state in states.items():
             before, said_at = said.get(name, ("", now))
@@ -68,20 +68,16 @@ def wait_for(
         time.sleep(_POLL_S)
 
 
-def describe_progress(app: Json) -> str:
-    parts = []
-    for name, deployment in app["deployments"].items():
-        if name != POOL_ROOT and deployment["status"] != "HEALTHY":
-            parts.append(f"{name} {_describe_deployment(deployment, app)}")
-    return "; ".join(parts) or "preparing"
-
-
-def _describe_deployment(deployment: Json, app: Json) -> str:
-    replicas = deployment["replicas"]
-    counts = count_states(replicas) or "no replica yet"
-    if any(replica["state"] == "STARTING" and not replica.get("node_id") for replica in replicas):
-        return f"({counts}) is waiting for {_needs(app)}"
-    return f"({counts})"
+def _describe_progress(app: Json, patience_s: float) -> str:
+    deployments = [d for d in app["deployments"].values() if d["status"] != "HEALTHY"]
+    replicas = [replica for deployment in deployments for replica in deployment["replicas"]]
+    starting = [replica for replica in replicas if replica["state"] == "STARTING"]
+    # A replica has no node while its process starts either, hence the patience.
+    if any(not r.get("node_id") and time.time() - r["start_time_s"] > patience_s for r in starting):
+        return f"a replica is waiting for {_needs(app)}"
+    if any(replica["state"] == "STOPPING" for replica in replicas):
+        return "old replicas are finishing their streams"
+    return "starting" if starting else "preparing"
 
 
 def count_states(replicas: list[Json]) -> str:

@@ -48,6 +48,8 @@ SERVE_ENVIRONMENT = {
     "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "2",
     # vLLM's processes must not keep their GPUs after their replica is killed.
     "RAY_process_group_cleanup_enabled": "1",
+    # At Ray's default of 15, any busy process on the node starves the replicas.
+    "RAY_worker_niceness": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }

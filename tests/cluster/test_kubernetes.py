@@ -134,10 +134,7 @@ def test_every_ray_pod_is_set_up_alike(overlay):
         environment = {entry["name"]: entry.get("value") for entry in container["env"]}
         assert SERVE_ENVIRONMENT.items() <= environment.items()
         assert container["image"].startswith("registry.example.com/guiderail:")
-        assert {mount["mountPath"] for mount in container["volumeMounts"]} == {
-            "/models",
-            "/dev/shm",
-        }
+        assert list(values_of("mountPath", container)) == ["/models", "/dev/shm"]
         assert selected["key"] in pod["metadata"]["labels"]
 
 

@@ -185,6 +185,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS
@@ -278,6 +280,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS

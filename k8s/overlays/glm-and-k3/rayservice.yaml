@@ -377,6 +377,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS
@@ -470,6 +472,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS
@@ -577,6 +581,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS
@@ -692,6 +698,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS

@@ -241,6 +241,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS
@@ -334,6 +336,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS
@@ -440,6 +444,8 @@ spec:
               value: '2'
             - name: RAY_process_group_cleanup_enabled
               value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: VLLM_NO_USAGE_STATS
