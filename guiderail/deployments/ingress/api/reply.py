@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from urllib.parse import quote
 
 from starlette.responses import Response
@@ -61,10 +62,12 @@ class Reply(Response):
             if not self._started:
                 await Response(status_code=CLIENT_GONE)(scope, receive, send)
             return
-        if isinstance(ending, Response):
-            await ending(scope, receive, send)
-        else:
-            await send({"type": "http.response.body", "body": ending})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience_s):
+                if isinstance(ending, Response):
+                    await ending(scope, receive, send)
+                else:
+                    await send({"type": "http.response.body", "body": ending})
 
     async def _run(self, send: Send) -> Response | bytes:
         """Returns what is left to send once the run is closed."""

@@ -1,6 +1,6 @@
 """The one constraint that a client may put on the answer, from all of its spellings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -52,6 +52,7 @@ class GenerationOptions(SamplingOptions, kw_only=True):
     guided_regex: str | None = None
     guided_grammar: str | None = None
     guided_choice: list[str] | None = None
+    response_format: Json | None = None
     model: str
     stream: bool | None = None
     user: str | None = None
@@ -68,11 +69,13 @@ class _Format(msgspec.Struct):
 
 
 def answer_format(
-    options: GenerationOptions, response_format: Json | None, format_param: str
+    options: GenerationOptions, own_formats: Mapping[str, Json | None]
 ) -> AnswerFormat | None:
+    """`own_formats` has a dialect's own spellings of `response_format`, by their paths."""
     answers = list(_from_fields(options))
-    if response_format and (answer := _from_response_format(response_format, format_param)):
-        answers.append(answer)
+    for param, sent in {"response_format": options.response_format, **own_formats}.items():
+        if sent and (answer := _from_response_format(sent, param)):
+            answers.append(answer)
     if len(answers) > 1:
         given = " and ".join(answer.param for answer in answers)
         raise RequestError(

@@ -48,7 +48,6 @@ class CompletionRequest(GenerationOptions, kw_only=True):
         str | list[Any], msgspec.Meta(description="Text or token ids, or a list of either.")
     ]
     echo: bool | None = None
-    response_format: Json | None = None
     stream_options: StreamOptions | None = None
 
 
@@ -74,7 +73,7 @@ class Completion(CompletionHead):
 def decode_completion(body: Json) -> Decoded:
     request = read_body(body, CompletionRequest, UNSUPPORTED)
     sampling, stop = settle(request)
-    answer = answer_format(request, request.response_format, "response_format")
+    answer = answer_format(request, {})
     if answer and sampling.ignore_eos:
         raise ignore_eos_beside(answer.param)
     if sampling.max_tokens is None:

@@ -42,6 +42,7 @@ class ReasoningObject(msgspec.Struct):
     effort: str | None = None
     enabled: bool | None = None
     max_tokens: int | None = None
+    exclude: bool | None = None
 
 
 class OutputConfig(msgspec.Struct):
@@ -54,6 +55,7 @@ class OutputConfig(msgspec.Struct):
 class TurnOptions(GenerationOptions, kw_only=True):
     """What a request may hold in every dialect that has a conversation."""
 
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
     thinking: ThinkingObject | bool | None = None
     enable_thinking: bool | None = None

@@ -1,6 +1,6 @@
 """Puts a dialect's messages and tools together into a Generation, under the rules they share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from guiderail import limits
 from guiderail.deployments.ingress.dialects.answer_format import UNSUPPORTED as UNSUPPORTED_OPTIONS
@@ -32,13 +32,12 @@ def turn(
     messages: Sequence[Message],
     offer: Offer,
     *,
-    response_format: Json | None,
-    format_param: str = "response_format",
+    own_formats: Mapping[str, Json | None] | None = None,
     prompt_param: str = "messages",
     user: str | None = None,
 ) -> Generation:
     sampling, stop = settle(options)
-    answer = answer_format(options, response_format, format_param)
+    answer = answer_format(options, own_formats or {})
     thinking = decide_thinking(options)
     if not messages:
         raise invalid(prompt_param, "must hold at least one message")
@@ -48,7 +47,7 @@ def turn(
         tool_choice=offer.mode,
         named_tool=offer.named,
         allowed_tools=offer.allowed,
-        parallel_tool_calls=offer.parallel,
+        parallel_tool_calls=offer.parallel and options.parallel_tool_calls is not False,
         answer=answer,
         thinking=thinking.on,
         effort=thinking.effort,
@@ -56,7 +55,7 @@ def turn(
     )
     offered = {tool.name for tool in conversation.offered_tools}
     limits.enforce(len(offered), limits.TOOLS, "tools", "tools")
-    _verify_choice(conversation, offered, format_param)
+    _verify_choice(conversation, offered, formats={"response_format", *(own_formats or ())})
     if sampling.ignore_eos and (answer or offered):
         raise ignore_eos_beside(answer.param if answer else "tools")
     return Generation(
@@ -86,7 +85,7 @@ def one_choice_only(options: TurnOptions) -> None:
         raise invalid("n", "must be 1: this API has no place for more choices")
 
 
-def _verify_choice(conversation: Conversation, offered: set[str], format_param: str) -> None:
+def _verify_choice(conversation: Conversation, offered: set[str], formats: set[str]) -> None:
     for name in (conversation.named_tool, *(conversation.allowed_tools or ())):
         if name is not None and name not in offered:
             raise invalid("tool_choice", f"names {quoted(name)}, which is not among the tools")
@@ -95,7 +94,7 @@ def _verify_choice(conversation: Conversation, offered: set[str], format_param: 
     if not conversation.callable_tools:
         raise invalid("tool_choice", "demands a call, but no tool may be called")
     answer = conversation.answer
-    if answer and answer.param != format_param:
+    if answer and answer.param not in formats:
         raise invalid(
             answer.param, "binds the answer, but tool_choice forces a call. Leave out one of them"
         )

@@ -290,6 +290,23 @@ async def test_an_image_gives_the_same_prompt_in_every_dialect(api):
     assert prompts[0] == prompts[1] == prompts[2]
 
 
+async def test_chats_spellings_hold_in_the_other_dialects(api):
+    for ask, body in [(api.responses, RESPONSES), (api.messages, MESSAGES)]:
+        await ask(**body, response_format={"type": "json_object"}, parallel_tool_calls=False)
+        conversation = api.pipeline.conversation
+        assert conversation.answer.response_format == "json_object"
+        assert not conversation.parallel_tool_calls
+
+
+@pytest.mark.parametrize("body", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
+async def test_chat_can_leave_reasoning_out(api, body):
+    api.pipeline.output = "Secret.</think>So."
+    for stream in (False, True):
+        text = (await api.chat(stream=stream, **body)).text
+        assert "So" in text
+        assert "Secret" not in text
+
+
 async def test_anthropics_own_fields(api):
     api.pipeline.output = "Secret.</think>So."
     thinking = {"type": "enabled", "budget_tokens": 9, "display": "omitted"}

@@ -98,13 +98,15 @@ def decode_messages(body: Json) -> Decoded:
     count_messages(body, "messages")
     request = read_body(body, MessagesRequest, UNSUPPORTED)
     one_choice_only(request)
-    configured_format = request.output_config and request.output_config.format
+    configured_format = request.output_config.format if request.output_config else None
     generation = turn(
         request,
         _conversation(request),
         _offer(request),
-        response_format=configured_format or request.output_format,
-        format_param="output_config.format" if configured_format else "output_format",
+        own_formats={
+            "output_config.format": configured_format,
+            "output_format": request.output_format,
+        },
         user=request.metadata.user_id if request.metadata else None,
     )
     hidden = isinstance(request.thinking, ThinkingObject) and request.thinking.display == "omitted"

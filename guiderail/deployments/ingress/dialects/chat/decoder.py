@@ -100,10 +100,8 @@ class ChatRequest(TurnOptions, kw_only=True):
     messages: list[ChatMessage]
     tools: list[ChatTool] | None = None
     tool_choice: str | Json | None = None
-    parallel_tool_calls: bool | None = None
     functions: list[Json] | None = None
     function_call: str | Json | None = None
-    response_format: Json | None = None
     stream_options: StreamOptions | None = None
     include_reasoning: bool | None = None
     safety_identifier: str | None = None
@@ -140,15 +138,15 @@ def decode_chat(body: Json) -> Decoded:
         request,
         messages,
         _offer(request, old_form),
-        response_format=request.response_format,
         user=request.safety_identifier,
     )
+    hidden = request.include_reasoning is False or (request.reasoning and request.reasoning.exclude)
     encoder = partial(
         ChatEncoder,
         options=request.stream_options,
         choices=generation.n,
         logprobs=generation.sampling.logprobs is not None,
-        reasoning=request.include_reasoning is not False,
+        reasoning=not hidden,
         function_call=old_form,
     )
     return Decoded(generation, bool(request.stream), encoder)
@@ -158,7 +156,10 @@ def _message(sent: ChatMessage, param: str, images: Images) -> Message:
     role = _ROLES[sent.role]
     if sent.tools and role != "system":
         raise invalid(f"{param}.tools", "may only be on a system or developer message")
-    if (sent.tool_calls or sent.function_call) and role != "assistant":
+    calls = sent.tool_calls or []
+    if not calls and sent.function_call and sent.function_call.name:
+        calls = [PastCall(sent.function_call)]
+    if calls and role != "assistant":
         raise invalid(f"{param}.tool_calls", "may only be on an assistant message")
     if sent.partial or sent.prefix:
         name = "partial" if sent.partial else "prefix"
@@ -175,7 +176,6 @@ def _message(sent: ChatMessage, param: str, images: Images) -> Message:
         else:
             content.append(_part(part, f"{param}.content[{index}]", images))
 
-    calls = sent.tool_calls or ([PastCall(sent.function_call)] if sent.function_call else [])
     return Message(
         role,
         tuple(content),
@@ -221,8 +221,7 @@ def _offer(request: ChatRequest, old_form: bool) -> Offer:
     functions = counted(request.functions, "functions")
     tools = _tools(request.tools, "tools") + tuple(function_tool(f, path) for path, f in functions)
     # The old form has room for one call in its response.
-    parallel = request.parallel_tool_calls is not False and not old_form
-    offer = partial(Offer, tools, parallel=parallel)
+    offer = partial(Offer, tools, parallel=not old_form)
 
     param = "tool_choice" if request.tool_choice else "function_call"
     sent = request.tool_choice or request.function_call or "auto"

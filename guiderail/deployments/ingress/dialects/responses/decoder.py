@@ -52,7 +52,6 @@ class ResponsesRequest(TurnOptions, kw_only=True):
     previous_response_id: str | None = None
     tools: list[ResponsesTool] | None = None
     tool_choice: str | ResponsesToolChoice | None = None
-    parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     include: list[str] | None = None
     store: bool | None = None
@@ -89,13 +88,11 @@ def decode_responses(
     messages = as_messages(placed, toolbox)
     if request.instructions:
         messages.insert(0, Message("system", (request.instructions,)))
-    parallel = request.parallel_tool_calls is not False
     generation = turn(
         request,
         messages,
-        toolbox.offer(tools, request.tool_choice or "auto", parallel),
-        response_format=request.text.format if request.text else None,
-        format_param="text.format",
+        toolbox.offer(tools, request.tool_choice or "auto"),
+        own_formats={"text.format": request.text.format if request.text else None},
         prompt_param="input",
         user=request.safety_identifier,
     )

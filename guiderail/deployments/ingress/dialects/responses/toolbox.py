@@ -90,19 +90,17 @@ class Toolbox:
             limits.enforce(len(tools), limits.TOOLS, "tools", param)
         return tuple(tools)
 
-    def offer(
-        self, tools: tuple[Tool, ...], choice: str | ResponsesToolChoice, parallel: bool
-    ) -> Offer:
+    def offer(self, tools: tuple[Tool, ...], choice: str | ResponsesToolChoice) -> Offer:
         if isinstance(choice, str):
-            return Offer(tools, choice_mode(choice, "tool_choice"), parallel=parallel)
+            return Offer(tools, choice_mode(choice, "tool_choice"))
         is_subset = choice.type == "allowed_tools"
         entries = required(choice.tools, "tool_choice.tools") if is_subset else [choice]
         limits.enforce(len(entries), limits.TOOLS, "tools", "tool_choice.tools")
         names = tuple(sorted(set().union(*map(self._chosen, entries))))
         if not is_subset and len(names) == 1:
-            return Offer(tools, "required", named=names[0], parallel=parallel)
+            return Offer(tools, "required", named=names[0])
         mode = choice_mode(choice.mode or "auto", "tool_choice.mode") if is_subset else "required"
-        return Offer(tools, mode, allowed=names, parallel=parallel)
+        return Offer(tools, mode, allowed=names)
 
     def _declare(self, sent: Json, param: str, namespace: _Namespace | None) -> Tool:
         kind = sent.get("type") or "function"
