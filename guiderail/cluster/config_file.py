@@ -65,6 +65,8 @@ class ConfigFile:
     def _parse(self, text: str) -> Any:
         text = _WRITTEN_VARIABLE.sub(rf"${_OPEN}\1{_CLOSE}", text)
         text = re.sub(r"\r\n?", "\n", text)
+        # Text copied from a web page has no-break spaces where YAML needs plain ones.
+        text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
         # YAML refuses tabs where editors leave them: at the end of a line, and throughout JSON.
         text = re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE)
         if text.lstrip().startswith("{"):

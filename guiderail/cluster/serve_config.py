@@ -116,9 +116,8 @@ def serve_config(config: Config, site: Site) -> Json:
 
 def _front_app(config: Config, site: Site) -> Json:
     shared = {name: getattr(config, name) for name in ServingSettings.model_fields}
-    settings = FrontSettings(
-        **shared | {"redis_url": site.redis_url}, keys_required=keys_required(config, site)
-    )
+    decided = {"redis_url": site.redis_url, "keys_required": keys_required(config, site)}
+    settings = FrontSettings.model_validate(shared | decided)
     user_config = settings.model_dump(mode="json", exclude_defaults=True)
     # An ingress holds a request for its whole stream; the others for as long as they compute.
     targets = {INGRESS: 128, PREPROCESSOR: 4, GRAMMAR_SERVICE: 4}

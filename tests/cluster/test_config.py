@@ -54,6 +54,7 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-be without a mark": CLEAN.encode("utf-16-be"),
     "trailing tabs": CLEAN.replace("\n", " \t\n").encode(),
+    "no-break spaces": CLEAN.replace("  ", "\xa0 ").replace(": ", ":\xa0").encode(),
     "document marks": f"---\n{CLEAN}...\n".encode(),
     "yes": CLEAN.replace("true", "yes").encode(),
     "empty sections": (CLEAN + "auth:\nredis_url:\n").encode(),
