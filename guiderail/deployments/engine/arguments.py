@@ -45,6 +45,9 @@ def check_engine_settings(settings: EngineSettings, device: Device) -> None:
     """Raises EngineConfigError for what vLLM would refuse only once the model is loading."""
     engine_arguments(settings, device)
     check_against_checkpoint(settings)
+    if settings.expert_parallel and settings.tensor_parallel > 1 and device == "cpu":
+        message = "needs GPUs: vLLM's CPU workers crash when experts are split between them"
+        raise EngineConfigError(("expert_parallel",), message)
 
 
 def max_running(settings: EngineSettings, device: Device) -> int:

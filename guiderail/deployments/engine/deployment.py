@@ -11,6 +11,7 @@ from ray.serve import metrics
 
 from guiderail.deployments.engine.arguments import check_engine_settings, set_environment
 from guiderail.deployments.messages import EngineLoad, encode, engine_requests
+from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node
 
 _METRICS_PERIOD_S = 1.0
@@ -84,6 +85,8 @@ class _LoadMetrics:
         self._queued = metric(metrics.Gauge, "queued_requests", "Admitted requests that wait.")
         self._drafted = metric(metrics.Counter, "drafted_tokens", "Draft tokens checked.")
         self._accepted = metric(metrics.Counter, "accepted_tokens", "Draft tokens accepted.")
+        start_at_zero(self._drafted, model=model)
+        start_at_zero(self._accepted, model=model)
         self._last = EngineLoad("", 0, 0, 0)
 
     def update(self, load: EngineLoad) -> None:

@@ -23,6 +23,10 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
     """A function, not a class, because the right base class depends on the config."""
     setup = CoreSetup.of(vllm_config)
     vocabulary = load_family(setup.source, setup.family).vocabulary
+    width, logits = len(vocabulary.table.tokens), vllm_config.model_config.get_vocab_size()
+    if width != logits:
+        # Otherwise the first constrained request would end the engine, on a mask of the wrong size.
+        raise ValueError(f"{setup.source} has {width} token ids, but the model {logits} logits")
     loader = GrammarLoader(vocabulary.table, redis_url_on_node(None))
     loader.warm(setup.warm_keys)
     manager = structured_output_manager
@@ -51,4 +55,7 @@ class GrammarDraftScheduler(Scheduler):
                 continue
             if request.use_structured_output:
                 matcher = request.structured_output_request.grammar.matcher
-                request.spec_token_ids = self._drafter.drafts(matcher, request.spec_token_ids)
+                drafts = self._drafter.drafts(matcher, request.spec_token_ids)
+                if drafts is not request.spec_token_ids:
+                    manager = self.structured_output_manager
+                    request.spec_token_ids = manager.validate_tokens(request, drafts)

@@ -103,10 +103,16 @@ def test_what_vllm_would_refuse_is_refused_with_its_key(given, key, reason):
     assert reason in error.message
 
 
-def test_dspark_needs_a_gpu():
-    check_engine_settings(settings(speculative=DSPARK), "gpu")
-    with pytest.raises(EngineConfigError, match="needs a GPU"):
-        check_engine_settings(settings(speculative=DSPARK), "cpu")
+@pytest.mark.parametrize(
+    "given", [{"speculative": DSPARK}, {"expert_parallel": True, "tensor_parallel": 2}]
+)
+def test_some_settings_need_a_gpu(given):
+    check_engine_settings(settings(**given), "gpu")
+    assert engine_arguments(settings(**given), "gpu")["enable_expert_parallel"] == (
+        "expert_parallel" in given
+    )
+    with pytest.raises(EngineConfigError, match=r"needs .*GPU"):
+        check_engine_settings(settings(**given), "cpu")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.checkpoints import tiny_glm
 
-# As vLLM does it: the executor class is an argument of a spawned process, which then starts workers.
+# As in vLLM: the executor class is an argument of a spawned process, which then starts workers.
 SPAWNER = """
 import multiprocessing, subprocess, time
 from guiderail.deployments.engine.core_process import guarded

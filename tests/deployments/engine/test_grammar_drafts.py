@@ -75,13 +75,21 @@ def test_another_drafters_proposal_stands_where_it_reaches_further(vocabulary):
     assert drafter.drafts(matcher, further[-1:]) == further[-1:]
 
 
+def test_a_grammar_that_forces_text_without_end_gets_a_bounded_draft(vocabulary):
+    endless = Constraint(ConstraintType.EBNF, Syntax.EBNF, 'root ::= " and" root')
+    drafts = GrammarDrafter(vocabulary, limit=8).drafts(matcher_for(vocabulary, endless), [])
+    assert drafts == vocabulary.encode_text(" and" * 8)
+
+
 def test_forced_bytes_may_end_or_start_inside_a_character(vocabulary):
     drafter = GrammarDrafter(vocabulary, limit=8)
-    assert drafter.drafts(regex_matcher(vocabulary, "caf[éè]"), []) == vocabulary.encode_text("caf")
+
+    def drafted(matcher):
+        return b"".join(vocabulary.table.tokens[draft] for draft in drafter.drafts(matcher, []))
+
+    assert drafted(regex_matcher(vocabulary, "caf[éè]")) == b"caf\xc3"
     matcher = regex_matcher(vocabulary, "龘!")
     first, *rest = (vocabulary.table.tokens.index(bytes([byte])) for byte in "龘!".encode())
     assert matcher.accept_token(first)
-    assert "龘!".encode()[1:].startswith(
-        b"".join(vocabulary.table.tokens[draft] for draft in drafter.drafts(matcher, []))
-    )
+    assert drafted(matcher) == "龘!".encode()[1:]
     assert all(map(matcher.accept_token, rest))

@@ -6,6 +6,7 @@ from io import BytesIO
 import pytest
 from msgspec.structs import replace
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 from guiderail.deployments.settings import EngineSettings
 from guiderail.errors import RequestError
@@ -68,6 +69,10 @@ def tiny_llava(folder):
         image_seq_length=PATCHES,
     )
     hf.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM reads the names that published checkpoints have.
+    weights = load_file(folder / "model.safetensors").items()
+    published = {n.replace("vision_tower.", "vision_tower.vision_model."): w for n, w in weights}
+    save_file(published, folder / "model.safetensors", metadata={"format": "pt"})
     hf.LlavaProcessor(
         hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         hf.AutoTokenizer.from_pretrained(smollm2_files()),

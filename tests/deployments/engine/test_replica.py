@@ -119,6 +119,18 @@ async def test_a_grammar_that_fails_ends_its_own_request_only(engine, family):
     assert [turn.finish_reason for turn in turns] == ["error", "error", "stop"]
 
 
+@pytest.mark.parametrize(
+    "spec",
+    ['root ::= "a" never\nnever ::= never "b"', "root ::= s [0]\ns ::= s s s | s s | [^0]"],
+    ids=["dead end", "ever dearer masks"],
+)
+async def test_a_grammar_that_cannot_be_followed_ends_its_own_request_only(engine, family, spec):
+    request = request_for(family, TEXT, temperature=1.0, seed=0, logprobs=1, min_tokens=200)
+    request = with_prepared(request, constraint=Constraint(ConstraintType.EBNF, Syntax.EBNF, spec))
+    turns = await asyncio.gather(run(engine, request), run(engine, request_for(family, CALL)))
+    assert [turn.finish_reason for turn in turns] == ["error", "stop"]
+
+
 async def test_a_cheap_grammar_does_not_wait_for_a_costly_one(engine, family):
     schema = '{"type": "array", "items": {"type": "string", "maxLength": 120}}'
     costly = Constraint(ConstraintType.JSON_SCHEMA, Syntax.JSON_SCHEMA, schema)

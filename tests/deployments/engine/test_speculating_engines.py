@@ -1,4 +1,4 @@
-"""Drafts on real engines never change greedy output. Each test starts an engine of its own."""
+"""Neither drafts nor parallelism change greedy output. Each test starts an engine of its own."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ import pytest
 from guiderail.deployments.messages import Declined
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import PlainPrompt
-from tests.support.checkpoints import tiny_glm
+from tests.support.checkpoints import tiny_glm, tiny_k3
 from tests.support.engines import assert_greedy, conversation, request_for, run, running_engine
 from tests.support.model_files import SMOLLM2, family_of
 from tests.support.plugins import example_plugin_installed
@@ -39,6 +39,7 @@ async def test_grammar_drafts_alone_halve_the_steps_of_a_short_call():
     assert turn.finish_reason == "stop"
     assert_greedy(SMOLLM2, family, request, turn.token_ids)
     # Without drafts, each token takes a step.
+    print(f"{len(turn.token_ids)} tokens in {load.steps} steps")
     assert 2 * load.steps <= len(turn.token_ids)
 
 
@@ -86,13 +87,12 @@ async def test_a_built_in_drafts_behind_the_grammar(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "parallelism", [{"pipeline_parallel": 2}, {"tensor_parallel": 2, "expert_parallel": True}]
-)
-async def test_other_parallelism_gives_the_same_tokens(parallelism):
-    family = family_of(tiny_glm())
-    requests = [request_for(family, conversation(kind)) for kind in ConstraintType]
-    with running_engine(tiny_glm(), **parallelism) as engine:
+async def test_a_pipeline_gives_the_same_tokens():
+    # The tiny GLM will not do: vLLM wants a layer of experts in each of its stages.
+    family = family_of(tiny_k3())
+    requests = [request_for(family, conversation(kind), max_tokens=400) for kind in ConstraintType]
+    with running_engine(tiny_k3(), pipeline_parallel=2) as engine:
         turns = await asyncio.gather(*(run(engine, request) for request in requests))
     for request, turn in zip(requests, turns, strict=True):
-        assert_greedy(tiny_glm(), family, request, turn.token_ids)
+        assert turn.token_ids[-1] == family.vocabulary.controls["<|end_of_msg|>"]
+        assert_greedy(tiny_k3(), family, request, turn.token_ids)

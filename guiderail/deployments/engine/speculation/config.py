@@ -82,8 +82,11 @@ def _check_values(config: dict[str, Any], settings: EngineSettings) -> None:
         raise refuse("num_speculative_tokens", f"must be from 1 to {_MOST_DRAFTS}")
     if "tensor_parallel_size" in config:
         raise refuse("tensor_parallel_size", "is called draft_tensor_parallel_size here")
-    if config.get("draft_tensor_parallel_size") not in (None, 1, settings.tensor_parallel):
+    draft_workers = config.get("draft_tensor_parallel_size") or settings.tensor_parallel
+    if draft_workers not in (1, settings.tensor_parallel):
         raise refuse("draft_tensor_parallel_size", "must be 1 or equal to tensor_parallel")
+    if draft_workers != settings.tensor_parallel and config.get("method") == "draft_model":
+        raise refuse("draft_tensor_parallel_size", "must equal tensor_parallel for a draft model")
     if settings.grammar_drafts and config.get("draft_sample_method", "greedy") != "greedy":
         message = "must be greedy with grammar_drafts: a forced token has no draft probability"
         raise refuse("draft_sample_method", message)

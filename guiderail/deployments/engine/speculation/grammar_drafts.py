@@ -4,6 +4,7 @@ The model still checks every draft, so a wrong guess at how it spells forced tex
 one step and never changes the output.
 """
 
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,22 @@ import xgrammar
 
 from guiderail.parsers.vocabulary import Vocabulary
 
+# Forced text allows only its own prefixes and the few tokens that run past its end.
+_MOST_CANDIDATES = 64
+
 
 class GrammarDrafter:
+    """Reads what is forced from the matcher's masks, one token at a time.
+
+    xgrammar's `find_jump_forward_string` stops at control tokens, and never returns from a
+    grammar that forces text without end, such as `root ::= "a" root`.
+    """
+
     def __init__(self, vocabulary: Vocabulary, limit: int) -> None:
         self._vocabulary = vocabulary
+        self._table = vocabulary.table
         self._limit = limit
-        self._mask = xgrammar.allocate_token_bitmask(1, len(vocabulary.table.tokens))
+        self._mask = xgrammar.allocate_token_bitmask(1, len(self._table.tokens))
         self._mask_words = self._mask.numpy()[0].view(np.uint32)
 
     def drafts(self, matcher: xgrammar.GrammarMatcher, proposed: list[int]) -> list[int]:
@@ -25,45 +36,56 @@ class GrammarDrafter:
         Leaves the matcher where it was.
         """
         forced: list[int] = []
-        while len(forced) < self._limit and self._extend(matcher, forced):
-            pass
+        while len(forced) < self._limit:
+            token_id = self._longest_forced(self._allowed(matcher))
+            if token_id is None or not matcher.accept_token(token_id):
+                break
+            forced.append(token_id)
         if not forced:
             return proposed
         matcher.rollback(len(forced))
+        forced = self._respelled(forced)[: self._limit]
         return forced if self._length(forced) > self._length(proposed) else proposed
 
-    def _extend(self, matcher: xgrammar.GrammarMatcher, forced: list[int]) -> bool:
-        """Accepts the next forced text or control token. False when there is no going on."""
-        run = self._forced_text(matcher) or self._only_token(matcher)
-        for token_id in run[: self._limit - len(forced)]:
-            if not matcher.accept_token(token_id):
-                return False
-            forced.append(token_id)
-        return bool(run)
-
-    def _forced_text(self, matcher: xgrammar.GrammarMatcher) -> list[int]:
-        try:
-            text = matcher.find_jump_forward_string()
-        except UnicodeDecodeError as error:
-            # The forced bytes start or end inside a character.
-            text = error.object[: error.start].decode()
-        return self._vocabulary.encode_text(text) if text else []
-
-    def _only_token(self, matcher: xgrammar.GrammarMatcher) -> list[int]:
-        """xgrammar's forced text stops at a control token, so the mask is asked about those."""
+    def _allowed(self, matcher: xgrammar.GrammarMatcher) -> list[int]:
+        """Nothing where the choice is plainly wide."""
         matcher.fill_next_token_bitmask(self._mask)
-        if np.count_nonzero(self._mask_words) != 1:
+        if np.count_nonzero(self._mask_words) > _MOST_CANDIDATES:
             return []
-        index = int(self._mask_words.argmax())
-        word = int(self._mask_words[index])
-        token_id = index * 32 + word.bit_length() - 1
-        # The step that checks the drafts samples one token more, so a stop gains nothing.
-        if word.bit_count() > 1 or token_id in self._vocabulary.table.stop_ids:
-            return []
-        return [token_id]
+        words = np.flatnonzero(self._mask_words)
+        bits = np.unpackbits(self._mask_words[words].view(np.uint8), bitorder="little").nonzero()[0]
+        allowed: list[int] = (words[bits // 32] * 32 + bits % 32).tolist()
+        return allowed if len(allowed) <= _MOST_CANDIDATES else []
+
+    def _longest_forced(self, allowed: list[int]) -> int | None:
+        """The longest token that every longer allowed one starts with."""
+        if any(token_id in self._table.stop_ids for token_id in allowed):
+            # The step that checks the drafts samples one token more, so a stop gains nothing.
+            return None
+        if not self._table.control_ids.isdisjoint(allowed):
+            return allowed[0] if len(allowed) == 1 else None
+        tokens, forced = self._table.tokens, None
+        by_length = sorted(allowed, key=lambda token_id: len(tokens[token_id]))
+        for rank, token_id in enumerate(by_length):
+            if not all(tokens[other].startswith(tokens[token_id]) for other in by_length[rank:]):
+                break
+            forced = token_id
+        return forced
+
+    def _respelled(self, token_ids: list[int]) -> list[int]:
+        """A model spells text as its tokenizer does, which is not always longest first."""
+        result: list[int] = []
+        for is_control, group in groupby(token_ids, self._table.control_ids.__contains__):
+            run = list(group)
+            text = self._vocabulary.decode(run)
+            whole_characters = "\N{REPLACEMENT CHARACTER}" not in text
+            result += (
+                self._vocabulary.encode_text(text) if whole_characters and not is_control else run
+            )
+        return result
 
     def _length(self, token_ids: list[int]) -> int:
-        tokens = self._vocabulary.table.tokens
+        tokens = self._table.tokens
         return sum(len(tokens[token_id]) for token_id in token_ids)
 
 
