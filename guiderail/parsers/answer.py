@@ -23,10 +23,11 @@ _TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags"
 _NAMES_TOKENS = "it may match text, but not tokens"
 _NO_MAX_CHARS = "max_chars is not supported, as it makes every step slow"
 
-# An EBNF's strings, character classes and comments, which say nothing, and its names.
+# The names in an EBNF, and its strings, character classes and comments, which hold none.
 _EBNF_PIECE = re.compile(
-    r"""\\c.|"(?:\\.|[^"\\\r\n])*+"?|\[(?:\\.|[^\]\\\r\n])*+\]?(?P<head>[ \t]*+::=)?|\#[^\r\n]*"""
-    r"|(?P<name>[A-Za-z_.-][A-Za-z0-9_.-]*)"
+    r'"(?:\\.|[^"\\\r\n])*+"?|\[(?:\\.|[^\]\\\r\n])*+\]?|#[^\r\n]*|(?P<name>[A-Za-z_.-][\w.-]*+)'
+    r"(?P<attributes>\[[ \t]*+(?:max_|capture|stop_capture|lazy|temperature))?",
+    re.ASCII,
 )
 _TOKEN_MACROS = ("Token", "ExcludeToken", "TokenTagDispatch")
 
@@ -172,6 +173,11 @@ def _prepare_schema(node: Format) -> None:
         reference = subschema.get("$ref", "#")
         if reference != "#" and not reference.startswith("#/"):
             raise _UnusableError(f"the reference {reference[:200]!r} must start with '#/'")
+        # And it would take an array with no `items` to be empty.
+        types = subschema.get("type")
+        is_array = types == "array" or (isinstance(types, list) and "array" in types)
+        if is_array and not {"items", "prefixItems", "unevaluatedItems"} & subschema.keys():
+            subschema["items"] = {}
     asked = node.get("max_whitespace_cnt")
     node["max_whitespace_cnt"] = min(asked, _MAX_WHITESPACE) if type(asked) is int else _WHITESPACE
 
@@ -188,5 +194,5 @@ def _check_ebnf(grammar: str) -> None:
             raise _UnusableError(f"{_NAMES_TOKENS}, so {piece['name']} is not allowed")
         if piece["name"] == "TagDispatch":
             raise _UnusableError("TagDispatch matches control tokens too; use a structural_tag")
-        if piece["head"]:
+        if piece["attributes"]:
             raise _UnusableError("attributes on a rule are not supported")

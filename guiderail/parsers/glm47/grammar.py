@@ -81,6 +81,6 @@ class _Arguments:
                 kinds = (kind for kind in VALUE_TYPES if kind != "string")
                 values = (value for kind in kinds for value in json.of_type(kind, shapes))
                 options += [f"{value} {self._value_end}" for value in values]
-            return self._strings.either(options)
+            return self._rules.choice(options) if options else None
 
         return ObjectFormat(self._syntax, self._other_keys, after_key)

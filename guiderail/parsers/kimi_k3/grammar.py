@@ -4,6 +4,7 @@ from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.ebnf import Rules, literal, token
 from guiderail.parsers.family import GrammarLevel
+from guiderail.parsers.kimi_k3.xtml import CLOSE, OPEN, SEP, escape_attribute
 from guiderail.parsers.schema.arguments import tool_arguments
 from guiderail.parsers.schema.characters import Characters
 from guiderail.parsers.schema.json_rules import VALUE_TYPES, JsonRules, JsonText, ObjectFormat
@@ -13,7 +14,7 @@ from guiderail.parsers.schema.shape import Schemas
 from guiderail.parsers.turn import Turn, whole_turn
 from guiderail.parsers.vocabulary import Vocabulary
 
-_MARKERS = ("<|open|>", "<|close|>", "<|sep|>")
+_MARKERS = (OPEN, CLOSE, SEP)
 _KEY_CHARACTER = ~Characters.of('"\n')
 
 
@@ -26,19 +27,13 @@ def turn_constraint(
     return whole_turn(conversation, level, spell)
 
 
-def _attribute(value: str) -> str:
-    return value.replace("&", "&amp;").replace('"', "&quot;")
-
-
 class _Elements:
     def __init__(self, rules: Rules, vocabulary: Vocabulary) -> None:
         self._rules = rules
         self._open, self._close, self._sep = (token(vocabulary.controls[m]) for m in _MARKERS)
-        controls = {*vocabulary.table.control_ids, *(vocabulary.controls[m] for m in _MARKERS)}
+        controls = vocabulary.table.control_ids
         self._text = rules.tokens_except(controls)
-        self._strings = RawStrings(
-            rules, controls, self._end("argument"), "<|close|>argument<|sep|>"
-        )
+        self._strings = RawStrings(rules, controls, self._end("argument"), f"{CLOSE}argument{SEP}")
         key = rules.shared(self._open + " " + literal('argument key="'))
         call_end = rules.shared(self._end("call"))
         self._syntax = ObjectSyntax(
@@ -46,7 +41,7 @@ class _Elements:
             later=key,
             close=call_end,
             empty=call_end,
-            spell=_attribute,
+            spell=escape_attribute,
             plain=_KEY_CHARACTER,
             key_end=literal('"'),
             key_rest=rules.regex(f'{_KEY_CHARACTER.as_text()}*"', before="[ ]"),
@@ -91,7 +86,9 @@ class _Elements:
         # The model may count on from an earlier turn's calls.
         number = rules.regex('[1-9][0-9]{0,3}"')
         index = rules.add(literal('" index="') + f" {number} {self._sep}")
-        named = rules.choice(f"{literal(_attribute(name))} {index} {rest}" for name, rest in tools)
+        named = rules.choice(
+            f"{literal(escape_attribute(name))} {index} {rest}" for name, rest in tools
+        )
         call = rules.add(f"{self._open} " + literal('call tool="') + f" {named}")
         more = rules.repeated(call) if conversation.parallel_tool_calls else ""
         return rules.add(f"{self._start('tools')} {call} {more} {self._end('tools')}")
@@ -102,14 +99,13 @@ class _Elements:
             options = []
             for kind in VALUE_TYPES:
                 if kind == "string":
-                    value = self._strings.either(self._strings.options(shapes, json))
+                    values = self._strings.options(shapes, json)
                 else:
-                    values = json.of_type(kind, shapes)
                     end = self._rules.shared(self._end("argument"))
-                    value = f"{self._rules.choice(values)} {end}" if values else None
-                if value:
+                    values = [f"{value} {end}" for value in json.of_type(kind, shapes)]
+                if values:
                     tag = self._rules.shared(literal(f' type="{kind}"') + f" {self._sep}")
-                    options.append(f"{tag} {value}")
+                    options.append(f"{tag} {self._rules.choice(values)}")
             return self._rules.choice(options) if options else None
 
         return ObjectFormat(self._syntax, self._other_keys, after_key)

@@ -1,21 +1,25 @@
 """The types of a tool's arguments, for a wire format that does not write them."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from threading import Lock
 
 from guiderail.parsers.conversation import Tool
+from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.resolution import Resolver
 from guiderail.parsers.schema.shape import JSON_TYPES
 
 
-@lru_cache(maxsize=512)
 def argument_types(tool: Tool) -> Callable[[str], frozenset[str] | None]:
     """Gives the JSON types that an argument may have, or None where the schema does not say.
 
     Where any number fits, both `number` and `integer` are listed.
     """
-    resolver = Resolver.of_tool(tool)
+    return _argument_types(tool.declaration)
+
+
+@by_text
+def _argument_types(declaration: str) -> Callable[[str], frozenset[str] | None]:
+    resolver = Resolver.of_tool(declaration)
     shapes = resolver.argument_shapes()
     known: dict[str | None, frozenset[str] | None] = {}
     lock = Lock()

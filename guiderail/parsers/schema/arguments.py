@@ -20,7 +20,7 @@ ArgumentFormat = Callable[[JsonRules], ObjectFormat]
 
 def check_strict_tools(tools: Sequence[Tool]) -> None:
     for tool in tools:
-        if tool.strict and (fault := tool_schema_fault(tool)):
+        if tool.strict and (fault := tool_schema_fault(tool.declaration)):
             message = f"The parameters of strict tool {tool.name!r} are no valid schema: {fault}"
             raise RequestError(message, param=tool.param)
 
@@ -38,7 +38,7 @@ def tool_arguments(
             raise RequestError("A tool's name must be valid text, with no NUL", param=tool.param)
         arguments = None
         if level == "full" and text.rules.size < _MAX_GRAMMAR_SIZE and steps < _MAX_STEPS:
-            resolver = Resolver.of_tool(tool)
+            resolver = Resolver.of_tool(tool.declaration)
             json = JsonRules(text, resolver, strict=tool.strict)
             written = argument_format(json)
             shapes = resolver.argument_shapes()
@@ -48,13 +48,11 @@ def tool_arguments(
 
 
 def _one_of(shapes: list[Shape], json: JsonRules, written: ObjectFormat) -> str | None:
-    names = {name: None for shape in shapes for name in shape.names}
-    only = names if lists_every_name(shapes) else None
     options = []
     for shape in shapes:
         if json.exhausted:
             return None
-        options.append(json.members(shape, written, only=only))
+        options.append(json.members(shape, written, closed=lists_every_name(shape)))
     return json.text.rules.choice(filter(None, options)) if any(options) else None
 
 

@@ -43,7 +43,7 @@ def first_error(dialect: Any, schema: Any, value: Any, deadline: float) -> Valid
 
 def pointer(error: ValidationError) -> str:
     steps = (str(step).replace("~", "~0").replace("/", "~1") for step in error.absolute_path)
-    return "".join(f"/{step}" for step in steps)
+    return "".join(f"/{step}" for step in steps).encode(errors="replace").decode()
 
 
 def _time_left() -> float:

@@ -7,7 +7,7 @@ a space and each would then have to be tried while decoding.
 
 import json
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,8 +93,8 @@ class JsonRules:
         self._rules = text.rules
         self._resolver = resolver
         self._size_limit = text.rules.size + _MAX_TOOL_SIZE
-        self._values: dict[tuple[int, ...], tuple[Schemas, str | None]] = {}
-        self._unfinished: dict[tuple[int, ...], str | None] = {}
+        self._values: dict[Hashable, tuple[Schemas, str | None]] = {}
+        self._unfinished: dict[Hashable, str | None] = {}
         self.objects = ObjectFormat(text.objects, text.other_keys, self._after_key)
 
     @property
@@ -105,10 +105,10 @@ class JsonRules:
         return [Shape(())] if self.exhausted else self._resolver.shapes(schemas)
 
     def value(self, schemas: Schemas) -> str | None:
-        schemas = tuple(s for s in schemas if s is False or (isinstance(s, dict) and s))
+        schemas = tuple(s for s in schemas if s is False or (isinstance(s, dict | tuple) and s))
         if self.exhausted or len(self._unfinished) > MAX_DEPTH:
             schemas = tuple(schema for schema in schemas if schema is False)
-        key = tuple(sorted(set(map(id, schemas))))
+        key = frozenset(tuple(map(id, s)) if isinstance(s, tuple) else id(s) for s in schemas)
         if key in self._unfinished:
             name = self._unfinished[key] = self._unfinished[key] or self._rules.reserve()
             return name
@@ -116,7 +116,7 @@ class JsonRules:
             self._values[key] = schemas, self._new_value(key, schemas)
         return self._values[key][1]
 
-    def _new_value(self, key: tuple[int, ...], schemas: Schemas) -> str | None:
+    def _new_value(self, key: Hashable, schemas: Schemas) -> str | None:
         if not schemas:
             return self._any_value()
         if any(schema is False for schema in schemas):
@@ -157,7 +157,7 @@ class JsonRules:
             if values is None:
                 options.append(self._unlisted(kind, shape))
             else:
-                options += [self._constant(v) for v in values if type_of(v) in types]
+                options += [self._constant(v, shape) for v in values if type_of(v) in types]
         return list(filter(None, options))
 
     def listed_values(self, shape: Shape) -> list[Any] | None:
@@ -169,19 +169,26 @@ class JsonRules:
         self._resolver.steps += len(values) + size // 20
         return values if size <= _MAX_ENUM_CHARACTERS else None
 
-    def _constant(self, value: Any) -> str | None:
+    def _constant(self, value: Any, shape: Shape) -> str | None:
+        if isinstance(value, list | dict):
+            self._resolver.steps += len(value)
         if isinstance(value, list):
             items = [{"const": item} for item in value]
             exact = {"prefixItems": items, "items": False, "minItems": len(items)}
             return self._array(Shape((exact,)))
         if isinstance(value, dict):
             properties = {name: {"const": item} for name, item in value.items()}
-            shape = Shape(({"properties": properties, "required": list(value)},))
-            return self.members(shape, self.objects, only=())
+            exact = {
+                "properties": properties,
+                "required": list(value),
+                "additionalProperties": False,
+            }
+            return self.members(Shape((exact,)), self.objects)
         if isinstance(value, float) and not math.isfinite(value):
             return None
-        if isinstance(value, float) and value.is_integer():
-            return self._rules.choice([literal(json_text(value)), literal(str(int(value)))])
+        if type_of(value) == "integer":
+            endings = ("", ".0") if "number" in shape.declared_types else ("",)
+            return self._rules.choice(literal(f"{int(value)}{ending}") for ending in endings)
         return literal(json_text(value))
 
     def _unlisted(self, kind: str, shape: Shape) -> str | None:
@@ -234,12 +241,9 @@ class JsonRules:
         value = self.value(schemas)
         return value and self.text.spaced(":", value)
 
-    def members(
-        self, shape: Shape, written: ObjectFormat, *, only: Collection[str] | None = None
-    ) -> str | None:
-        """An object. If `only` is given, it has no keys but those and the shape's own."""
-        syntax = written.syntax
-        names = shape.names | dict.fromkeys(only or ())
+    def members(self, shape: Shape, written: ObjectFormat, *, closed: bool = False) -> str | None:
+        """An object. A `closed` one has only the keys that the shape names."""
+        syntax, names = written.syntax, shape.names
         self._resolver.steps += len(names) * len(shape.parts)
         if len(names) > _MAX_PROPERTIES or sum(map(len, names)) > _MAX_KEY_CHARACTERS:
             return self.members(Shape(()), written)
@@ -253,7 +257,7 @@ class JsonRules:
             if rest is not None:
                 member = self._rules.add(f"{literal(syntax.spell(name))} {syntax.key_end} {rest}")
                 (required if name in shape.required else optional).append(member)
-        other = written.after_key(shape.property(None)) if only is None else None
+        other = None if closed else written.after_key(shape.property(None))
         if other is not None:
             other = self._rules.add(f"{written.other_keys.besides(spellable)} {other}")
         return any_order(self._rules, syntax, required, optional, other)

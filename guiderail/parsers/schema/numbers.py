@@ -8,10 +8,12 @@ from guiderail.parsers.schema.shape import Shape
 
 # Longer bounds, such as a language's largest integer, cost many states and refuse little.
 _MAX_DIGITS = 15
-_FRACTION = r"(\.[0-9]+)?"
+# xgrammar reads `(ab+)?` as if it were `(a|)b*`. It gets `{0,1}` right.
+_OPTIONAL = "{0,1}"
+_FRACTION = r"(\.[0-9]+)" + _OPTIONAL
 _ANY_INTEGER = "-?(0|[1-9][0-9]*)"
 # Exponents stop short of what overflows a double.
-_ANY_NUMBER = _ANY_INTEGER + _FRACTION + "([eE](-[0-9]{1,3}|[+]?[0-2]?[0-9]{1,2}))?"
+_ANY_NUMBER = _ANY_INTEGER + _FRACTION + "([eE](-[0-9]{1,3}|[+]?[0-2]?[0-9]{1,2}))" + _OPTIONAL
 
 
 class _Bound(NamedTuple):
@@ -120,4 +122,4 @@ def _then_digits(
             tails += _then_digits(str(most), ("", False), next_ceiling)
     if not tails:
         return [start] if may_end else []
-    return [f"{start}({point}({'|'.join(tails)})){'?' if may_end else ''}"]
+    return [f"{start}({point}({'|'.join(tails)})){_OPTIONAL if may_end else ''}"]

@@ -143,13 +143,16 @@ class _Writer:
         return Expression(text, characters.cost(), 1, characters.cost() == 1)
 
     def repeat(self, body: Expression, least: int, most: int) -> Expression:
-        affordable = min(_MAX_COUNT, int(SHORT_STRING / max(body.cost, 0.01)))
+        affordable = min(_MAX_COUNT, int(SHORT_STRING / body.cost))
         if most <= max(affordable, 1):
-            counts, copies, longest = f"{least},{most}", most, body.longest * most if most else 0
+            text = f"({body.text}){{{least},{most}}}"
+            copies, longest = most, body.longest * most if most else 0
         else:
+            # xgrammar's `{n,}` can admit too much.
             least = least if least <= affordable else 1
-            counts, copies, longest = f"{least},", least + 1, math.inf
-        text = f"({body.text}){{{counts}}}"
+            text = f"({body.text}){{{least}}}({body.text})*" if least > 1 else f"({body.text})"
+            text += {0: "*", 1: "+"}.get(least, "")
+            copies, longest = least + 1, math.inf
         return Expression(text, body.cost * copies, longest, body.open_start)
 
     def sequence(self, items: list[Any], before: bool | None, after: bool | None) -> Expression:
@@ -171,7 +174,7 @@ class _Writer:
             parts.append(self._anything())
         return Expression(
             "".join(part.text for part in parts),
-            sum(part.cost for part in parts),
+            sum(part.cost for part in parts) or 0.01,
             sum(part.longest for part in parts),
             bool(parts) and parts[0].open_start,
         )

@@ -20,13 +20,7 @@ class RawStrings:
         tokens = rules.tokens_except(excluded_ids)
         self.anything = rules.add(f"{tokens} {close}")
         listed = ", ".join(map(str, sorted(excluded_ids)))
-        self._not_empty = rules.add(f"ExcludeToken({listed}) {tokens} {close}")
-
-    def either(self, options: list[str]) -> str | None:
-        """One of several closed values. Tokens and bytes must not be rivals for the same text."""
-        if self.anything in options or (self._not_empty in options and len(set(options)) > 1):
-            return self.anything
-        return self._rules.choice(options) if options else None
+        self._not_empty = rules.add(f"{tokens} ExcludeToken({listed}) {close}")
 
     def options(self, shapes: list[Shape], json: JsonRules) -> list[str]:
         """The ways to write a string that fits, each with its closing marker."""
@@ -40,7 +34,7 @@ class RawStrings:
             else:
                 texts = [value for value in values if isinstance(value, str) and writable(value)]
                 options += [f"{literal(text)} {self._close}" for text in texts]
-        return options
+        return [self.anything] if self.anything in options else options
 
     def _unlisted(self, shape: Shape, json: JsonRules) -> str:
         if not json.strict:

@@ -4,10 +4,10 @@ Whatever is broken, too deep or too large is left out, so the shapes always admi
 the schema does. The work is bounded whatever the schema.
 """
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from guiderail.parsers.conversation import Tool
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.shape import Schemas, Shape
 
@@ -19,7 +19,10 @@ _MAX_STEPS = 50_000
 _Options = list[tuple[dict[str, Any], ...]]
 # Stands for a part that was left out: it admits anything, and may have listed more names.
 _UNKNOWN: _Options = [({"additionalProperties": True},)]
-_ADDS_NAMES = ("patternProperties", "if", "dependencies", "dependentSchemas", "dependentRequired")
+_ADDS_NAMES = frozenset(
+    {"patternProperties", "dependencies", "dependentSchemas", "dependentRequired"}
+    | {"allOf", "anyOf", "oneOf", "if"}
+)
 _NO_ARGUMENTS: dict[str, Any] = {"properties": {}}
 
 
@@ -34,9 +37,9 @@ class Resolver:
         self.steps = 0
 
     @classmethod
-    def of_tool(cls, tool: Tool) -> "Resolver":
+    def of_tool(cls, declaration: str) -> "Resolver":
         try:
-            schema = tool.parameters()
+            schema = json.loads(declaration)["function"].get("parameters")
         except (RecursionError, ValueError):
             return cls(True)
         return cls(_NO_ARGUMENTS if schema is None else schema)
@@ -50,16 +53,19 @@ class Resolver:
         options: _Options = [()]
         for schema in schemas:
             options = self._both(options, self._options(schema, 0))
-        try:
-            return [shape for shape in map(Shape, options) if shape.types]
-        except RecursionError:  # from comparing deeply nested constants
+        shapes = [Shape(parts) for parts in options]
+        self.steps += sum(shape.weight() for shape in shapes)
+        if self.exhausted:
             return [Shape(_UNKNOWN[0])]
+        return [shape for shape in shapes if shape.types]
 
     def argument_shapes(self) -> list[Shape]:
         return [shape for shape in self.shapes((self.root,)) if "object" in shape.types]
 
     def _options(self, schema: Any, depth: int) -> _Options:
         self.steps += 1
+        if isinstance(schema, tuple):
+            return self._either(schema, depth)
         if not isinstance(schema, dict):
             return [] if schema is False else [()]
         if id(schema) not in self._resolved:
@@ -88,7 +94,7 @@ class Resolver:
             met = {"allOf": [schema["if"], schema.get("then", True)]}
             yield self._either([met, schema["else"]], depth)
 
-    def _either(self, branches: list[Any], depth: int) -> _Options:
+    def _either(self, branches: Sequence[Any], depth: int) -> _Options:
         options: _Options = []
         for branch in branches:
             options += self._options(branch, depth)
@@ -106,12 +112,14 @@ class Resolver:
         return joined if all(len(parts) <= _MAX_PARTS for parts in joined) else _UNKNOWN
 
 
-def lists_every_name(shapes: list[Shape]) -> bool:
-    """Whether a tool's arguments are plain lists of names, which a model should not add to."""
-    return all(shape.each("properties", dict) for shape in shapes) and not any(
+def lists_every_name(shape: Shape) -> bool:
+    """Whether a tool's arguments are a plain list of names, which a model should not add to.
+
+    A schema that is built from others is often meant to be extended, so it keeps its own word.
+    """
+    return bool(shape.each("properties", dict)) and not any(
         part.get("additionalProperties", False) is not False
         or part.get("unevaluatedProperties", False) is not False
         or any(keyword in part for keyword in _ADDS_NAMES)
-        for shape in shapes
         for part in shape.parts
     )

@@ -6,9 +6,14 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 Schemas = tuple[Any, ...]
-"""Schemas that a value must fit all at once. With none, anything fits."""
+"""Schemas that a value must fit all at once. With none, anything fits.
+
+A tuple among them holds alternatives.
+"""
 
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+
+_LONG_KEYWORDS = ("type", "enum", "const", "required", "properties", "patternProperties", "pattern")
 
 _Kind = TypeVar("_Kind")
 _TYPE_NAMES = {
@@ -49,6 +54,11 @@ class Shape:
     def __init__(self, parts: tuple[dict[str, Any], ...]) -> None:
         self.parts = parts
 
+    def weight(self) -> int:
+        """A measure of the work that reading this shape takes."""
+        values = (part.get(keyword) for part in self.parts for keyword in _LONG_KEYWORDS)
+        return sum(len(value) for value in values if isinstance(value, list | dict | str)) // 8
+
     def each(self, keyword: str, kind: type[_Kind]) -> list[_Kind]:
         return [part[keyword] for part in self.parts if type(part.get(keyword)) is kind]
 
@@ -60,7 +70,7 @@ class Shape:
         return int(max([0, *self.numbers(least)])), min(limits, default=None)
 
     @cached_property
-    def _declared_types(self) -> set[str]:
+    def declared_types(self) -> set[str]:
         types = set(JSON_TYPES)
         for part in self.parts:
             types &= _named_types(part.get("type"))
@@ -72,16 +82,17 @@ class Shape:
         lists = self.each("enum", list) + [[p["const"]] for p in self.parts if "const" in p]
         if not lists:
             return None
-        values = [value for value in lists[0] if type_of(value) in self._declared_types]
+        values = [value for value in lists[0] if type_of(value) in self.declared_types]
         for other in lists[1:]:
-            allowed = set(map(identity, other))
-            values = [value for value in values if identity(value) in allowed]
+            # Comparing arrays and objects has no bound, so it is left to validation.
+            allowed = {identity(value) for value in other if not isinstance(value, list | dict)}
+            values = [v for v in values if isinstance(v, list | dict) or identity(v) in allowed]
         return values
 
     @cached_property
     def types(self) -> frozenset[str]:
         """Where any number fits, this holds both `number` and `integer`."""
-        return frozenset(self._declared_types if self.values is None else map(type_of, self.values))
+        return frozenset(self.declared_types if self.values is None else map(type_of, self.values))
 
     @cached_property
     def required(self) -> dict[str, None]:
@@ -104,7 +115,7 @@ class Shape:
                 schemas.append(properties[name])
             elif isinstance(patterns, dict) and patterns:
                 # Which pattern a name matches is left to validation.
-                schemas.append({"anyOf": [other, *patterns.values()]})
+                schemas.append((other, *patterns.values()))
             else:
                 schemas.append(other)
         return tuple(schemas)

@@ -5,13 +5,17 @@ too long, shows no misfit.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
+
+from jsonschema import ValidationError
 
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Tool
 from guiderail.parsers.schema.bounded import first_error, pointer
+from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.validity import dialect_of, load_json, schema_fault
 
@@ -35,7 +39,7 @@ def call_misfit(tool: Tool, index: int, arguments: str) -> Misfit | None:
         return Misfit(index, "", f"the arguments are not JSON: {error}")
     if not isinstance(value, dict):
         return Misfit(index, "", "the arguments are not an object")
-    return _misfit(tool.declaration, value, index)
+    return _misfit(_tool_checker, tool.declaration, value, index)
 
 
 def answer_misfit(answer: AnswerFormat, text: str) -> Misfit | None:
@@ -46,38 +50,49 @@ def answer_misfit(answer: AnswerFormat, text: str) -> Misfit | None:
         value = load_json(text)
     except ValueError as error:
         return Misfit(None, "", f"the answer is not JSON: {error}")
-    return _misfit(answer.spec, value, None)
+    return _misfit(_answer_checker, answer.spec, value, None)
 
 
-def _misfit(source: str, value: Any, index: int | None) -> Misfit | None:
-    declared = index is not None
+class _Checker:
+    def __init__(self, schema: Any) -> None:
+        self._schema = True if schema is None else schema
+        subschemas = References(schema).reached
+        if any("patternProperties" in subschema for subschema in subschemas):
+            # This keyword would run those patterns with no timeout.
+            for subschema in subschemas:
+                subschema.pop("unevaluatedProperties", None)
+
+    def error(self, value: Any) -> ValidationError | None:
+        deadline = time.thread_time() + _CPU_SECONDS
+        error = first_error(dialect_of(self._schema), self._schema, value, deadline)
+        return error if error and self._is_valid else None
+
+    @cached_property
+    def _is_valid(self) -> bool:
+        """Checking a schema costs more than using it, so this waits until it matters."""
+        return schema_fault(self._schema, _CPU_SECONDS) is None
+
+
+@by_text
+def _tool_checker(declaration: str) -> _Checker:
+    return _Checker(load_json(declaration)["function"].get("parameters"))
+
+
+@by_text
+def _answer_checker(schema: str) -> _Checker:
+    return _Checker(load_json(schema))
+
+
+def _misfit(
+    checker: Callable[[str], _Checker], source: str, value: Any, index: int | None
+) -> Misfit | None:
     try:
-        schema = _schema(source, declared)
-        error = first_error(dialect_of(schema), schema, value, time.thread_time() + _CPU_SECONDS)
-        # Checking a schema costs more than using it, so that waits until it matters.
-        if error is None or not _is_valid(source, declared):
-            return None
-        message = error.message
+        error = checker(source).error(value)
     except Exception:  # An invalid schema can fail in any way.
         return None
+    if error is None:
+        return None
+    message = error.message
     if len(message) > _MAX_MESSAGE:  # It starts with the value and ends with the reason.
         message = f"{message[: _MAX_MESSAGE // 2]}…{message[-_MAX_MESSAGE // 2 :]}"
     return Misfit(index, pointer(error), message.encode(errors="replace").decode())
-
-
-@lru_cache(maxsize=512)
-def _schema(source: str, declared: bool) -> Any:
-    """`source` is a tool's declaration if `declared`, and else the schema itself."""
-    schema = load_json(source)
-    if declared:
-        schema = schema["function"].get("parameters")
-    if "patternProperties" in source and "unevaluatedProperties" in source:
-        # Beside patterns, this keyword would run them with no timeout.
-        for subschema in References(schema).reached:
-            subschema.pop("unevaluatedProperties", None)
-    return True if schema is None else schema
-
-
-@lru_cache(maxsize=512)
-def _is_valid(source: str, declared: bool) -> bool:
-    return schema_fault(_schema(source, declared), _CPU_SECONDS) is None

@@ -2,14 +2,13 @@
 
 import json
 import time
-from functools import lru_cache
 from typing import Any
 
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 
-from guiderail.parsers.conversation import Tool
 from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
+from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.references import References
 
 # A schema too large to check in this much CPU time is taken to be valid.
@@ -53,10 +52,10 @@ def schema_fault(schema: Any, seconds: float = _CHECK_SECONDS) -> str | None:
     return f"the reference {broken[0][:200]!r} names nothing in the schema" if broken else None
 
 
-@lru_cache(maxsize=1024)
-def tool_schema_fault(tool: Tool) -> str | None:
+@by_text
+def tool_schema_fault(declaration: str) -> str | None:
     try:
-        schema = load_json(tool.declaration)["function"].get("parameters")
+        schema = load_json(declaration)["function"].get("parameters")
     except ValueError as error:
         return str(error)
     return None if schema is None else schema_fault(schema)
