@@ -1,17 +1,17 @@
 """`guiderail apply`: moves a running cluster to a config."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from guiderail.cluster import preflight
-from guiderail.cluster.config import Config, Http, errors_located_in, load_config
+from guiderail.cluster.config import ALL_INTERFACES, Config, Http, errors_located_in, load_config
 from guiderail.cluster.dashboard import Dashboard
 from guiderail.cluster.errors import ClusterError, SettingError
 from guiderail.cluster.local_state import LocalCluster
 from guiderail.cluster.loopback import LOOPBACK
-from guiderail.cluster.rollout import StartFailure, say, wait_for
+from guiderail.cluster.rollout import NoRoom, StartFailure, say, wait_for
 from guiderail.cluster.serve_config import BUILDERS, DEFAULT_PORT, Json, Site, serve_config
 from guiderail.cluster.weights import fetch_weights
 from guiderail.deployments.settings import FRONT_APP
@@ -42,7 +42,7 @@ def _with_running_http(config: Config, running: Json | None) -> Config:
         if wanted not in (None, running[key]):
             message = f"the cluster has {running[key]}, and changing it needs a restart"
             raise SettingError(("http", key), message)
-    http = Http.model_construct(host=running["host"] or "0.0.0.0", port=running["port"])
+    http = Http.model_construct(host=running["host"] or ALL_INTERFACES, port=running["port"])
     return config.model_copy(update={"http": http})
 
 
@@ -72,24 +72,29 @@ def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:
     changed = [name for name, app in wanted.items() if not _is_same(app, current.get(name))]
     added = [name for name in changed if name not in current]
     removed = [name for name in current if name not in wanted]
-    for name in wanted:
-        if name not in changed and (state := details["applications"][name]["status"]) != "RUNNING":
-            say(f"{name} is unchanged, and is {state}")
-    if not changed and not removed:
-        say("Nothing to change.")
-        return
     try:
         if added and FRONT_APP in current:
-            # The ingress hears of a new model only once that can serve.
+            # The ingress hears of a new model only once that can serve, unless the model
+            # needs the room that the rest of the change may free.
+            may_free_room = bool(removed or set(changed) - {FRONT_APP, *added})
             deploy(current | {name: wanted[name] for name in added})
-            wait_for(dashboard, added, deadline=deadline)
-            changed = [name for name in changed if name not in added]
-        deploy(wanted)
-        wait_for(dashboard, changed, gone=removed, deadline=deadline)
+            with suppress(NoRoom):
+                wait_for(dashboard, added, deadline=deadline, wait_for_room=not may_free_room)
+        if changed or removed:
+            deploy(wanted)
+            wait_for(dashboard, changed, gone=removed, deadline=deadline)
     except StartFailure as failure:
         deploy(current)
         raise ClusterError(f"{failure}\nThe cluster is going back to its last config.") from None
-    say("Applied.")
+
+    # A model that was in trouble already must not undo a change, such as moving traffic off it.
+    unchanged = {n: details["applications"][n]["status"] for n in wanted if n not in changed}
+    if under_way := [name for name, state in unchanged.items() if state == "DEPLOYING"]:
+        wait_for(dashboard, under_way, deadline=deadline)
+    for name, state in unchanged.items():
+        if state not in ("RUNNING", "DEPLOYING"):
+            say(f"{name} is unchanged, and is {state}; see `guiderail status`")
+    say("Applied." if changed or removed else "Nothing to change.")
 
 
 def split_applications(details: Json, wanted: Apps) -> tuple[Apps, Apps]:
@@ -114,5 +119,5 @@ def _is_same(wanted: Json, deployed: Json | None) -> bool:
     return deployed is not None and _without_nulls(wanted) == _without_nulls(deployed)
 
 
-def _without_nulls(app: Json) -> dict[str, Any]:
+def _without_nulls(app: Json) -> Json:
     return {key: value for key, value in app.items() if value is not None}

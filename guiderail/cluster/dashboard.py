@@ -33,6 +33,11 @@ class Dashboard:
         """Serve deletes each application that came from a config and is not in this one."""
         self._call("PUT", _APPLICATIONS, serve_config)
 
+    def output_of(self, replica: dict[str, Any]) -> str:
+        """The end of what a replica and its child processes printed, also after its death."""
+        query = httpx.QueryParams(actor_id=replica["actor_id"], suffix="out", lines=500)
+        return self._call("GET", f"/api/v0/logs/file?{query}").text
+
     def run_on_head(self, command: str, timeout_s: float) -> str:
         """Runs a shell command as a Ray job, and returns what it printed."""
         job = self._json("POST", "/api/jobs/", {"entrypoint": command})["submission_id"]

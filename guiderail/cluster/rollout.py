@@ -1,35 +1,30 @@
 """Follows Serve's applications until they run, and says what they are waiting for."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
 from guiderail.cluster.dashboard import Dashboard
 from guiderail.cluster.errors import ClusterError
+from guiderail.cluster.failures import why_it_failed
 from guiderail.cluster.serve_config import Json
 from guiderail.deployments.engine.placement import describe_need
 from guiderail.deployments.settings import EngineSettings
 
 _POLL_S = 0.5
 _REMIND_S = 30
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_EXCEPTION = re.compile(r"^(?:\w+\.)*\w*(?:Error|Exception)(?:\(\w+\))?: (?=\S)", re.MULTILINE)
 
 
 class StartFailure(ClusterError):
-    def __init__(self, app: str, serve_message: str) -> None:
-        super().__init__(f"{app} failed to start: {last_exception(serve_message)}")
+    pass
+
+
+class NoRoom(Exception):
+    """A replica has had no node for a while."""
 
 
 def say(message: str) -> None:
     print(message, flush=True)
-
-
-def last_exception(traceback: str) -> str:
-    """The message that ends a traceback."""
-    lines = _EXCEPTION.split(_COLOUR.sub("", traceback))[-1].strip().splitlines()
-    return "\n".join(lines[:12])
 
 
 def wait_for(
@@ -39,6 +34,7 @@ def wait_for(
     gone: Collection[str] = (),
     deadline: float = float("inf"),
     check: Callable[[], None] = lambda: None,
+    wait_for_room: bool = True,
 ) -> None:
     """Raises StartFailure at a replica's first failure: Serve's retries take minutes each."""
     started = time.monotonic()
@@ -51,7 +47,10 @@ def wait_for(
         for name in running:
             if name not in apps:
                 raise ClusterError(f"{name} was removed by another deployment.")
-            _raise_if_failed(name, apps[name])
+            if reason := why_it_failed(apps[name], dashboard):
+                raise StartFailure(f"{name} failed to start: {reason}")
+            if not wait_for_room and _lacks_room(apps[name], _REMIND_S):
+                raise NoRoom
             if apps[name]["status"] != "RUNNING":
                 waiting[name] = _describe_progress(apps[name], 0 if now > deadline else _REMIND_S)
         states = dict.fromkeys(running, "ready") | dict.fromkeys(gone, "removed") | waiting
@@ -69,15 +68,22 @@ def wait_for(
 
 
 def _describe_progress(app: Json, patience_s: float) -> str:
-    deployments = [d for d in app["deployments"].values() if d["status"] != "HEALTHY"]
-    replicas = [replica for deployment in deployments for replica in deployment["replicas"]]
-    starting = [replica for replica in replicas if replica["state"] == "STARTING"]
-    # A replica has no node while its process starts either, hence the patience.
-    if any(not r.get("node_id") and time.time() - r["start_time_s"] > patience_s for r in starting):
+    if _lacks_room(app, patience_s):
         return f"a replica is waiting for {_needs(app)}"
-    if any(replica["state"] == "STOPPING" for replica in replicas):
+    states = {replica["state"] for replica in _replicas(app)}
+    if "STOPPING" in states:
         return "old replicas are finishing their streams"
-    return "starting" if starting else "preparing"
+    return "starting" if "STARTING" in states else "preparing"
+
+
+def _lacks_room(app: Json, patience_s: float) -> bool:
+    """A replica has no node while its process starts either, hence the patience."""
+    unplaced = (r for r in _replicas(app) if r["state"] == "STARTING" and not r.get("node_id"))
+    return any(time.time() - replica["start_time_s"] > patience_s for replica in unplaced)
+
+
+def _replicas(app: Json) -> list[Json]:
+    return [replica for pool in app["deployments"].values() for replica in pool["replicas"]]
 
 
 def count_states(replicas: list[Json]) -> str:
@@ -90,15 +96,3 @@ def _needs(app: Json) -> str:
     if not args:
         return "1 CPU"
     return describe_need(EngineSettings.model_validate(args["settings"]), args["device"])
-
-
-def _raise_if_failed(name: str, app: Json) -> None:
-    for deployment in app["deployments"].values():
-        # While the application is being built, its deployments still show the last attempt.
-        is_retrying = deployment["message"].startswith("A replica failed to start")
-        if (is_retrying and deployment["status"] == "UPDATING") or (
-            app["status"] == deployment["status"] == "DEPLOY_FAILED"
-        ):
-            raise StartFailure(name, deployment["message"])
-    if app["status"] == "DEPLOY_FAILED":
-        raise StartFailure(name, app["message"])

@@ -11,7 +11,8 @@ from rich.text import Text
 
 from guiderail.cluster.dashboard import Dashboard, is_on_this_machine
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.rollout import count_states, last_exception
+from guiderail.cluster.failures import last_exception
+from guiderail.cluster.rollout import count_states
 from guiderail.cluster.serve_config import BUILDERS, INGRESS, Json
 from guiderail.deployments.ingress.api.keys import read_keys
 from guiderail.deployments.settings import (
@@ -43,7 +44,7 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
         "models": models,
         "front": {name: _deployment(d) for name, d in apps[FRONT_APP]["deployments"].items()},
         "arms": live.get("arms", []),
-        "cache": live.get("cache"),
+        "cache": live.get("cache") or {},
         "warning": warning,
     }
 
@@ -116,7 +117,10 @@ def print_status(status: Json, *, as_json: bool) -> None:
             list(_ARM_COLUMNS.values()),
             ([arm.get(key) for key in _ARM_COLUMNS] for arm in status["arms"]),
         ),
-        _table(["Grammar cache", ""], (list(pair) for pair in (status["cache"] or {}).items())),
+        _table(
+            ["Grammar cache", *_CACHE_COLUMNS.values()],
+            ([kind, *map(counts.get, _CACHE_COLUMNS)] for kind, counts in status["cache"].items()),
+        ),
     ]
     for table in tables:
         if table.row_count:
@@ -141,6 +145,16 @@ _ARM_COLUMNS = {
     "fitting_share": "Share that fit",
 }
 
+_CACHE_COLUMNS = {
+    "hits": "Hits",
+    "misses": "Misses",
+    "compiles": "Compiles",
+    "refusals": "Refusals",
+    "compile_seconds": "Compiling, s",
+    "engine_loads": "Engine loads",
+    "engine_compiles": "Engine compiles",
+}
+
 
 def _replica_cells(details: Json) -> list[Any]:
     replicas = count_states(details["replicas"])
@@ -160,8 +174,6 @@ def _table(headers: list[str], rows: Iterable[list[Any]]) -> Table:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key} {_cell(item)}" for key, item in value.items()) or "-"
     if isinstance(value, float):
         return f"{round(value, 2):g}"
     return "-" if value is None else str(value)

@@ -4,7 +4,7 @@ import pytest
 
 from guiderail.cluster.apply import split_applications
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.rollout import last_exception
+from guiderail.cluster.failures import last_exception, root_cause
 
 OURS = {"name": "model-old", "import_path": "guiderail.cluster.applications:engine_pool"}
 THEIRS = {"name": "theirs", "import_path": "their.module:app"}
@@ -44,3 +44,15 @@ def test_a_failure_is_told_by_the_end_of_its_traceback():
         "pydantic_core.ValidationError: 1 validation error for ModelConfig\n  too long"
     )
     assert last_exception(message) == "1 validation error for ModelConfig\n  too long"
+
+
+def test_the_cause_is_found_in_the_process_that_failed_first():
+    worker = "(Worker_TP0 pid=7) ERROR 01-02 03:04:05 [multiproc_executor.py:9]"
+    core = "(EngineCore pid=5) ERROR 01-02 03:04:06 [core.py:1]"
+    log = (
+        f"{worker} Traceback (most recent call last):\n"
+        f"{worker} torch.OutOfMemoryError: CUDA out of memory.\n"
+        f"{core} Exception: WorkerProc initialization failed. See stack trace for root cause.\n"
+    )
+    assert root_cause(log) == "CUDA out of memory."
+    assert root_cause("INFO 01-02 03:04:05 [core.py:1] started") is None
