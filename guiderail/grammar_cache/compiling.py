@@ -13,8 +13,13 @@ _MAX_REASON = 500
 
 
 def compile_constraint(
-    compiler: "xgrammar.GrammarCompiler", constraint: Constraint
+    vocabulary: "xgrammar.TokenizerInfo", constraint: Constraint, threads: int = 1
 ) -> "xgrammar.CompiledGrammar":
+    import xgrammar
+
+    # A compiler is never reused. Its cache of rules tells tokens apart by their place in a grammar,
+    # not by their ids, so it would give this grammar the masks of an earlier one.
+    compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=threads)
     compile_spec = {
         Syntax.JSON_SCHEMA: compiler.compile_json_schema,
         Syntax.REGEX: compiler.compile_regex,

@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 MEMORY_BYTES = 512 << 20
 WARM_UP_S = 30.0
 
-_COMPILER_CACHE_BYTES = 256 << 20
 _MAX_COMPILE_THREADS = 8
 
 
@@ -33,15 +32,9 @@ class GrammarLoader:
     """Safe to share between threads. Whatever Redis does, `get` gives the right grammar."""
 
     def __init__(self, table: TokenTable, redis_url: str | None) -> None:
-        import xgrammar
-
         self._digest = table.digest
         self._tokenizer_info = table.tokenizer_info()
-        self._compiler = xgrammar.GrammarCompiler(
-            self._tokenizer_info,
-            max_threads=min(_MAX_COMPILE_THREADS, len(os.sched_getaffinity(0))),
-            cache_limit_bytes=_COMPILER_CACHE_BYTES,
-        )
+        self._threads = min(_MAX_COMPILE_THREADS, len(os.sched_getaffinity(0)))
         self._store = RedisStore(redis_url) if redis_url else None
         self._tally = Tally(self._store)
         self._lock = threading.Lock()
@@ -110,7 +103,7 @@ class GrammarLoader:
                     self._tally.add(constraint.type, "engine_loads")
                     return grammar
         self._tally.add(constraint.type, "engine_compiles")
-        return compile_constraint(self._compiler, constraint)
+        return compile_constraint(self._tokenizer_info, constraint, self._threads)
 
     def _load(self, store: RedisStore, key: str) -> "CompiledGrammar | None":
         packed = store.compiled_form(key)

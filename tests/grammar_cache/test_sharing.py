@@ -15,6 +15,7 @@ from guiderail.grammar_cache.store import RedisStore
 from tests.support.cache_cases import (
     cheap,
     costly,
+    ebnf,
     endless,
     eventually,
     made_up_table,
@@ -98,6 +99,21 @@ async def test_another_vocabulary_of_the_same_size_shares_nothing(
     assert engine.warm(10) == 0
     expected = masks_along_a_walk(new_loader(None, other).get(constraint), 0)
     assert masks_along_a_walk(engine.get(constraint), 0) == expected
+
+
+async def test_grammars_that_differ_only_in_token_ids_get_their_own_masks(
+    redis, table, new_cache, new_loader
+):
+    cache, alone, sharing = new_cache(redis.url), new_loader(None), new_loader(redis.url)
+    for first, second in ((5, 6), (7, 8)):
+        rules = f'root ::= "x" a b rest\na ::= Token({first})\nb ::= Token({second})\n'
+        constraint = ebnf(rules + "rest ::= [a-z ]{0,35}")
+        await cache.ensure(table.digest, constraint)
+        await cache.settle()
+        for engine in (alone, sharing):
+            masks = masks_along_a_walk(engine.get(constraint), 0, steps=3)[1:]
+            assert [(mask.index(1), sum(mask)) for mask in masks] == [(first, 1), (second, 1)]
+    assert len(redis.keys(COMPILED)) == 2
 
 
 async def test_a_dead_holder_of_the_lease_strands_nobody(redis, table, new_cache, monkeypatch):

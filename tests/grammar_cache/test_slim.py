@@ -56,38 +56,38 @@ KINDS = {
 
 
 @pytest.fixture(scope="module")
-def compiler():
-    import xgrammar
-
-    return xgrammar.GrammarCompiler(made_up_table(words=500).tokenizer_info(), max_threads=1)
+def vocabulary():
+    return made_up_table(words=500).tokenizer_info()
 
 
-def assert_slim_form_allows_the_same(compiler, constraint, walks, steps):
-    grammar = compile_constraint(compiler, constraint)
+def assert_slim_form_allows_the_same(vocabulary, constraint, walks, steps):
+    grammar = compile_constraint(vocabulary, constraint)
     loaded = type(grammar).deserialize_json(slim(grammar.serialize_json()), grammar.tokenizer_info)
     for seed in range(walks):
         assert masks_along_a_walk(loaded, seed, steps) == masks_along_a_walk(grammar, seed, steps)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_slim_form_gives_the_same_masks(compiler, kind):
-    assert_slim_form_allows_the_same(compiler, KINDS[kind], walks=4, steps=400)
+def test_the_slim_form_gives_the_same_masks(vocabulary, kind):
+    assert_slim_form_allows_the_same(vocabulary, KINDS[kind], walks=4, steps=400)
 
 
-def test_the_slim_form_gives_the_same_masks_for_real_tools(compiler):
+def test_the_slim_form_gives_the_same_masks_for_real_tools(vocabulary):
     lines = shared_path("corpus/tools.jsonl").read_text().splitlines()
     for line in lines[:200:10]:
         parameters = json.loads(line)["tool"]["function"]["parameters"]
-        assert_slim_form_allows_the_same(compiler, schema(parameters), walks=2, steps=100)
+        assert_slim_form_allows_the_same(vocabulary, schema(parameters), walks=2, steps=100)
 
 
-def test_the_slim_form_grows_in_step_with_the_grammar(compiler):
-    small, large = (compile_constraint(compiler, many_rules(n)).serialize_json() for n in (15, 150))
+def test_the_slim_form_grows_in_step_with_the_grammar(vocabulary):
+    small, large = (
+        compile_constraint(vocabulary, many_rules(n)).serialize_json() for n in (15, 150)
+    )
     assert len(large) > 40 * len(small)
     assert len(slim(large)) < 15 * len(slim(small))
 
 
-def test_an_unknown_format_is_left_alone(compiler):
-    serialized = compile_constraint(compiler, regex("a+")).serialize_json()
+def test_an_unknown_format_is_left_alone(vocabulary):
+    serialized = compile_constraint(vocabulary, regex("a+")).serialize_json()
     future = json.dumps(json.loads(serialized) | {"__VERSION__": "v99"})
     assert slim(future) == future

@@ -105,7 +105,6 @@ class Workers:
     async def take(self, table_digest: str) -> Worker:
         if table_digest not in self._tables:
             raise ChildDiedError
-        # The worker used last goes first, since its compiler has seen the most.
         while self._idle:
             worker = self._idle.pop()
             if worker.channel.is_open:

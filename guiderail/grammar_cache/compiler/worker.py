@@ -26,8 +26,6 @@ from guiderail.grammar_cache.slim import slim
 
 # An engine compiles on several threads and loads on one, so a narrow win here is a loss there.
 _MIN_GAIN = 3
-_NEGLIGIBLE_S = 0.1
-_COMPILER_CACHE_BYTES = 64 << 20
 
 
 def _time_a_small_export() -> float:
@@ -48,17 +46,11 @@ def serve(channel: socket.socket, vocabularies: Mapping[str, xgrammar.TokenizerI
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    compilers = {
-        digest: xgrammar.GrammarCompiler(
-            vocabulary, max_threads=1, cache_limit_bytes=_COMPILER_CACHE_BYTES
-        )
-        for digest, vocabulary in vocabularies.items()
-    }
     channel.sendall(framed(Ready(os.getpid())))
     while True:
         job = receive(channel, Job)
         _cap_memory(job.limits.memory_mb << 20)
-        grammar, verdict = _compile(compilers[job.table_digest], job)
+        grammar, verdict = _compile(vocabularies[job.table_digest], job)
         _cap_memory(None)
         channel.sendall(framed(verdict))
         if receive(channel, ExportOrder).wanted:
@@ -66,10 +58,6 @@ def serve(channel: socket.socket, vocabularies: Mapping[str, xgrammar.TokenizerI
             _cap_memory(job.limits.memory_mb << 20)
             channel.sendall(framed(Export(_export(grammar, job.key, verdict.compile_s))))
             _cap_memory(None)
-            # Engines load this grammar, so their compilers never learn its rules. Remembered
-            # here, those rules would make its relatives look cheap enough to leave to engines.
-            if verdict.compile_s > _NEGLIGIBLE_S:
-                compilers[job.table_digest].clear_cache()
         del grammar
 
 
@@ -82,11 +70,11 @@ def _cap_memory(more_bytes: int | None) -> None:
 
 
 def _compile(
-    compiler: xgrammar.GrammarCompiler, job: Job
+    vocabulary: xgrammar.TokenizerInfo, job: Job
 ) -> tuple[xgrammar.CompiledGrammar | None, Verdict]:
     started = time.process_time()
     try:
-        grammar = compile_constraint(compiler, job.constraint)
+        grammar = compile_constraint(vocabulary, job.constraint)
         compile_s = time.process_time() - started
         _check_first_step(grammar)
     except Exception as error:
@@ -96,8 +84,6 @@ def _compile(
             refusal = f"The grammar needs more than {job.limits.memory_mb} MB of memory to compile"
         else:
             refusal = f"The grammar does not compile: {reason}"
-        # The compiler remembers failures too, and this one may not recur under another cap.
-        compiler.clear_cache()
         return None, Verdict(time.process_time() - started, refusal)
     _cap_memory(None)
     size = _export_bytes(grammar)
