@@ -38,6 +38,12 @@ REASONING = "The user wants this saved, so I will write the file."
 # vLLM's reasoning parser for each family; its tool parser has the family's own name.
 REASONING_PARSERS = {"glm47": "glm45", "kimi_k3": "kimi_k3"}
 ROUNDS = 3
+# The cost of vLLM's GLM parser grows with the square of a value's length: minutes for 100 KB.
+PEER_LIMIT_S = 5
+
+
+class _OverLimitError(Exception):
+    pass
 
 
 def _glm_turn(arguments: dict) -> str:
@@ -84,7 +90,10 @@ def _peer(folder: Path, name: str, prompt: list[int]) -> Callable[[list[tuple[in
 
     def parse(deltas: list[tuple[int, str]]) -> str:
         parser, pieces = parser_class(tokenizer, request.tools, chat_template_kwargs={}), []
+        deadline = time.thread_time() + PEER_LIMIT_S
         for position, (token_id, text) in enumerate(deltas, start=1):
+            if position % 512 == 0 and time.thread_time() > deadline:
+                raise _OverLimitError
             message = parser.parse_delta(
                 text, [token_id], request, prompt, finished=position == len(deltas)
             )
@@ -97,8 +106,11 @@ def _peer(folder: Path, name: str, prompt: list[int]) -> Callable[[list[tuple[in
 
 def _cpu_seconds(parse: Callable[[], str], repeats: int, expected: dict) -> float:
     start = time.thread_time()
-    for _ in range(repeats):
-        arguments = parse()
+    try:
+        for _ in range(repeats):
+            arguments = parse()
+    except _OverLimitError:
+        return PEER_LIMIT_S
     spent = time.thread_time() - start
     if json.loads(arguments) != expected:
         raise RuntimeError("A parser misread the call, so its time means nothing")
@@ -129,11 +141,12 @@ def measure() -> list[tuple[str, float, float]]:
                 [_cpu_seconds(side, repeats, arguments) for side in sides] for _ in range(ROUNDS)
             ]
             ours, theirs = map(median, zip(*rounds, strict=True))
-            rows.append((f"{family.name}, {case}", ours, theirs))
+            note = f" (vLLM unfinished at {PEER_LIMIT_S} s)" if theirs == PEER_LIMIT_S else ""
+            rows.append((f"{family.name}, {case}{note}", ours, theirs))
     return rows
 
 
 if __name__ == "__main__":
-    print(f"{'case':24}{'Guiderail ms':>14}{'vLLM ms':>12}{'ratio':>9}")
+    print(f"{'case':44}{'Guiderail ms':>14}{'vLLM ms':>12}{'ratio':>9}")
     for case, ours, theirs in measure():
-        print(f"{case:24}{ours * 1e3:14.3f}{theirs * 1e3:12.3f}{ours / theirs:9.4f}")
+        print(f"{case:44}{ours * 1e3:14.3f}{theirs * 1e3:12.3f}{ours / theirs:9.4f}")
