@@ -128,10 +128,8 @@ class K3Parser(TokenParser):
         elif found:
             self._open(name, dict(_ATTRIBUTE.findall(found[2])))
             # A value that follows its attributes without a `<|sep|>` is still the value.
-            if (value := tag[found.end() :].removeprefix(SEP)).strip() and self._element in (
-                "argument",
-                "json",
-            ):
+            value = tag[found.end() :].removeprefix(SEP)
+            if value.strip() and self._element in ("argument", "json"):
                 self._on_text(value)
 
     def _open(self, name: str, attributes: dict[str, str]) -> None:
