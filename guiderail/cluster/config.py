@@ -21,7 +21,7 @@ LOCAL_CONFIG = Path(__file__).with_name("local.yaml")
 ALL_INTERFACES = "0.0.0.0"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,99}")
-_NAME_RULE = "a name has up to 100 letters, digits and . _ : / @ + -, and starts with no sign"
+_NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
 
 
 class Http(Settings):

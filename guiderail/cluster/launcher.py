@@ -4,15 +4,12 @@ import json
 import os
 import secrets
 import shlex
-import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +22,9 @@ from guiderail.cluster.errors import ClusterError, SettingError
 from guiderail.cluster.local_state import LocalCluster, claim_state_dir, write_private
 from guiderail.cluster.loopback import LOOPBACK, bind_worker_to_loopback, loopback_environment
 from guiderail.cluster.node import NodePlan
+from guiderail.cluster.node_process import NodeProcess
 from guiderail.cluster.ports import bind_error, free_ports
-from guiderail.cluster.private_redis import prepare_redis
-from guiderail.cluster.processes import adopt_orphans, stop_descendants
+from guiderail.cluster.private_redis import prepare_redis, redis_error
 from guiderail.cluster.rollout import StartFailure, say, wait_for
 from guiderail.cluster.serve_config import (
     DEFAULT_PORT,
@@ -49,7 +46,6 @@ _DASHBOARD_PORT = 8265
 _SPARE_CPUS = 64
 """Logical CPUs cost nothing, and a later `apply` cannot add any."""
 _HEALTH_TIMEOUT_S = 120
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 # One node that shares its cores with the engines: no idle workers, and slower housekeeping.
 _QUIET_NODE = {
@@ -119,9 +115,11 @@ def _run(config: Config, config_path: Path, site: Site, state: Path) -> None:
     token = secrets.token_hex(32)
     write_private(state / "token", token)
 
-    with _Node(plan, _node_environment(state, plan, ports, redis_url)).running() as node:
+    with NodeProcess(plan, _node_environment(state, plan, ports, redis_url)).running() as node:
         started = node.wait_until_started()
         _check_gpus(config, site, started["gpus"])
+        if redis_url and (error := redis_error(redis_url)):
+            say(f"Going on without Redis until it answers: {error}")
         cluster = LocalCluster(
             pid=os.getpid(),
             url=f"http://{LOOPBACK}:{site.port}",
@@ -186,63 +184,7 @@ def _node_environment(
     return SERVE_ENVIRONMENT | _QUIET_NODE | inherited | loopback_environment(state / "home") | own
 
 
-class _Node:
-    def __init__(self, plan: NodePlan, environment: dict[str, str]) -> None:
-        self.plan = plan
-        self._environment = environment
-        self._log = Path(plan.logs_dir, "node.log")
-
-    @contextmanager
-    def running(self) -> Iterator["_Node"]:
-        adopt_orphans()
-        for number in _STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, _stop_once)
-        try:
-            self._start()
-            yield self
-        finally:
-            _ignore_stop_signals()
-            stop_descendants()
-            self.plan.remove_run_dir()
-
-    def _start(self) -> None:
-        logs = self._log.parent
-        shutil.rmtree(logs, ignore_errors=True)
-        logs.mkdir(mode=0o700, exist_ok=True)
-        (logs / "ray").symlink_to(self.plan.ray_logs)
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", NodePlan.__module__, json.dumps(asdict(self.plan))],
-                env=self._environment,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    def check(self) -> None:
-        if self._process.poll() is not None:
-            raise ClusterError(f"Ray stopped unexpectedly. See {self._log}")
-
-    def wait_until_started(self) -> Any:
-        while not self.plan.report.exists():
-            self.check()
-            time.sleep(0.1)
-        return json.loads(self.plan.report.read_text())
-
-
-def _ignore_stop_signals() -> None:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _stop_once(*_: object) -> None:
-    _ignore_stop_signals()
-    raise KeyboardInterrupt
-
-
-def _deploy(cluster: LocalCluster, serve: dict[str, Any], node: _Node) -> None:
+def _deploy(cluster: LocalCluster, serve: dict[str, Any], node: NodeProcess) -> None:
     dashboard = Dashboard(cluster.dashboard_url, cluster.token, cluster)
     say("Loading")
     dashboard.deploy(serve)

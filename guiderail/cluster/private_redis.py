@@ -37,3 +37,14 @@ def prepare_redis(folder: Path, port: int) -> PrivateRedis | None:
     path = folder / "redis.conf"
     write_private(path, "".join(f"{name} {value}\n" for name, value in settings.items()))
     return PrivateRedis([program, str(path)], f"redis://:{password}@{LOOPBACK}:{port}/0")
+
+
+def redis_error(url: str) -> str | None:
+    import redis
+
+    try:
+        with redis.from_url(url, socket_timeout=5, socket_connect_timeout=5) as client:
+            client.ping()
+    except (redis.RedisError, ValueError) as error:
+        return str(error)
+    return None
