@@ -13,6 +13,7 @@ from guiderail.parsers.schema.shape import Schemas
 from guiderail.parsers.turn import Turn, whole_turn
 from guiderail.parsers.vocabulary import Vocabulary
 
+# A key that no schema lists must not run on into a marker's spelling.
 _KEY_CHARACTER = ~Characters.of("<\n")
 
 

@@ -14,6 +14,8 @@ _MAX_TRACKED_WITH_OPTIONAL = 3
 
 _KEY_CHARACTERS = string.ascii_letters + string.digits + "_-.$@:/"
 _LONGEST_GUARDED_KEY = 64
+# A rule spells out each start of each name, so its size is quadratic in this.
+_CHARACTERS_A_RULE = 6
 
 
 @dataclass(frozen=True)
@@ -82,15 +84,21 @@ class OtherKeys:
     def besides(self, names: Collection[str]) -> str:
         """Such a key and its end: a start that it shares with a name, then a way of its own."""
         taken: dict[str, set[str]] = {}
+        longer: dict[str, list[str]] = {}
         for name in names:
-            if len(name) <= _LONGEST_GUARDED_KEY:
-                for length in range(len(name) + 1):
-                    taken.setdefault(name[:length], set()).add(name[length : length + 1])
+            if len(name) > _LONGEST_GUARDED_KEY:
+                continue
+            for length in range(min(len(name) + 1, _CHARACTERS_A_RULE)):
+                taken.setdefault(name[:length], set()).add(name[length : length + 1])
+            if len(name) >= _CHARACTERS_A_RULE:
+                longer.setdefault(name[:_CHARACTERS_A_RULE], []).append(name[_CHARACTERS_A_RULE:])
         if not taken:
             return self._syntax.key_rest
+        rests = {start: self._departure(frozenset(following)) for start, following in taken.items()}
+        rests |= {start: self.besides(endings) for start, endings in longer.items()}
+        spell = self._syntax.spell
         return self._rules.choice(
-            f"{literal(self._syntax.spell(start))} {self._departure(frozenset(following))}"
-            for start, following in taken.items()
+            f"{literal(spell(start))} {rest}" for start, rest in rests.items()
         )
 
     def _departure(self, taken: frozenset[str]) -> str:

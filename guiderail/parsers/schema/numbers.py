@@ -95,7 +95,7 @@ def _decimal_numbers(low: _Bound, high: _Bound | None) -> list[str]:
     # An exponent is allowed where every number of that form is in range.
     if low.value == 0:
         options.append(f"[1-9]{_FRACTION}[eE]-0?[1-9][0-9]?")
-    if high is None and low <= (1, False):
+    if high is None and low <= _Bound(Decimal(1), False):
         options.append(f"[1-9]{_FRACTION}[eE][+]?[0-9]{{1,2}}")
     return options
 

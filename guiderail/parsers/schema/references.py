@@ -47,7 +47,7 @@ class References:
         with suppress(Exception):
             registry, crawled = registry.crawl(), True
         seen: set[int] = set()
-        pending = [(root, registry.resolver(), True)]
+        pending: list[tuple[Any, Any, bool]] = [(root, registry.resolver(), True)]
         while pending:
             schema, scope, entering = pending.pop()
             if not isinstance(schema, dict) or id(schema) in seen:

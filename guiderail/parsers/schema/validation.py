@@ -4,6 +4,7 @@ This runs on an event loop, so it is quick and never raises. A schema that is in
 too long, shows no misfit.
 """
 
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,11 +56,11 @@ def answer_misfit(answer: AnswerFormat, text: str) -> Misfit | None:
 
 class _Checker:
     def __init__(self, schema: Any) -> None:
+        source = json.dumps(schema)
         self._schema = True if schema is None else schema
-        subschemas = References(schema).reached
-        if any("patternProperties" in subschema for subschema in subschemas):
-            # This keyword would run those patterns with no timeout.
-            for subschema in subschemas:
+        if "unevaluatedProperties" in source and "patternProperties" in source:
+            # The one keyword would run the other's patterns with no timeout.
+            for subschema in References(schema).reached:
                 subschema.pop("unevaluatedProperties", None)
 
     def error(self, value: Any) -> ValidationError | None:

@@ -74,6 +74,7 @@ STRICT_VALUES = {
     "short": ({"minLength": 2, "maxLength": 4}, ["é\n", 'a"\\b', "<_|"], ["a", "abcde"]),
     "longer than a marker": ({"maxLength": 26}, ["<b>bold</b>", "a_b|c", "x" * 26], ["x" * 27]),
     "not empty": ({"minLength": 1}, ["a", "<a_b> |" * 9], [""]),
+    "minimum": ({"minLength": 3}, ["the", "<b>", "<a_b> |" * 9], ["", "an"]),
     "pattern": ({"pattern": r"^\d{2}-[a-f]+$"}, ["12-ab"], ["1-ab", "12-", "12-abg"]),
     "pattern and length": ({"pattern": "^[0-9]+$", "maxLength": 3}, ["123"], ["1234", "a"]),
     "prefix": ({"pattern": "^https?://"}, ["http://a/b_c?d"], ["ftp://a"]),
@@ -158,9 +159,13 @@ def test_only_a_complete_list_of_names_is_closed(name, parameters, complete):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_listed_argument_cannot_pass_as_an_unlisted_one(name):
-    grammar = Grammar(name, chat(tool(POINT | {"additionalProperties": True})))
-    assert grammar.accepts_call({"xy": "a", "x": 1})
-    assert not grammar.accepts_call({"x": "a"})
+    longest = "maximum_line_length"
+    listed = {longest[:length] for length in (1, 5, 6, 12, len(longest))}
+    parameters = {"properties": dict.fromkeys(listed, INTEGER), "additionalProperties": True}
+    grammar = Grammar(name, chat(tool(parameters)))
+    for key in (longest[:length] for length in range(1, len(longest) + 1)):
+        assert grammar.accepts_call({key: 1, f"{key}z": "a"})
+        assert grammar.accepts_call({key: "a"}) == (key not in listed)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
