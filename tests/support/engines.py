@@ -125,8 +125,7 @@ def assert_greedy(source, family, request, token_ids):
         output = _reference_model(str(source))(torch.tensor([prompt + token_ids[:-1]]))
     logits = output.logits[0, len(prompt) - 1 :].clone()
     if (constraint := request.prepared.constraint) is not None:
-        compiler = xgrammar.GrammarCompiler(table.tokenizer_info())
-        matcher = xgrammar.GrammarMatcher(compile_constraint(compiler, constraint))
+        matcher = xgrammar.GrammarMatcher(compile_constraint(table.tokenizer_info(), constraint))
         masks = xgrammar.allocate_token_bitmask(len(token_ids), len(table.tokens))
         for position, token_id in enumerate(token_ids):
             matcher.fill_next_token_bitmask(masks, position)

@@ -47,7 +47,11 @@ class _StandIn(ABCMeta):
     pass
 
 
-copyreg.pickle(_StandIn, lambda stand_in: (_arrive, (os.getpid(), stand_in.__base__)))
+def _depart(stand_in: _StandIn) -> Any:
+    return _arrive, (os.getpid(), stand_in.__base__)
+
+
+copyreg.pickle(_StandIn, _depart)
 
 
 def _arrive(parent: int, executor_class: type) -> type:

@@ -167,6 +167,9 @@ class EngineReplica:
         if completion.finish_reason == "abort":
             # We abort only what we no longer read, so vLLM is shutting down.
             return Declined(self._id, "dead")
+        if completion.finish_reason == "error":
+            # Its last tokens are those that the grammar rejected.
+            return Delta([], "error")
         logprobs = None
         if request.sampling.logprobs is not None and completion.token_ids:
             logprobs = token_logprobs(completion, request.sampling.logprobs)

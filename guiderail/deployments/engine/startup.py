@@ -25,7 +25,7 @@ def vllm_arguments(settings: EngineSettings, device: Device) -> AsyncEngineArgs:
     # vLLM's command line turns JSON into its config classes; its argument class does so for few.
     for field in dataclasses.fields(AsyncEngineArgs):
         kinds = get_args(field.type) or (field.type,)
-        config_class = next(filter(dataclasses.is_dataclass, kinds), None)
+        config_class: Any = next(filter(dataclasses.is_dataclass, kinds), None)
         if config_class and isinstance(arguments.get(field.name), dict):
             arguments[field.name] = TypeAdapter(config_class).validate_python(arguments[field.name])
     return AsyncEngineArgs(

@@ -26,8 +26,9 @@ K3_CALL = (
 
 
 def matcher_for(vocabulary, constraint):
-    compiler = xgrammar.GrammarCompiler(vocabulary.table.tokenizer_info())
-    return xgrammar.GrammarMatcher(compile_constraint(compiler, constraint))
+    return xgrammar.GrammarMatcher(
+        compile_constraint(vocabulary.table.tokenizer_info(), constraint)
+    )
 
 
 def regex_matcher(vocabulary, pattern):

@@ -121,7 +121,7 @@ async def test_a_grammar_that_fails_ends_its_own_request_only(engine, family):
 
 @pytest.mark.parametrize(
     "spec",
-    ['root ::= "a" never\nnever ::= never "b"', "root ::= s [0]\ns ::= s s s | s s | [^0]"],
+    ['root ::= "a" never\nnever ::= never "b"', "root ::= s [0]\ns ::= s s | [a-z ]"],
     ids=["dead end", "ever dearer masks"],
 )
 async def test_a_grammar_that_cannot_be_followed_ends_its_own_request_only(engine, family, spec):
@@ -129,6 +129,7 @@ async def test_a_grammar_that_cannot_be_followed_ends_its_own_request_only(engin
     request = with_prepared(request, constraint=Constraint(ConstraintType.EBNF, Syntax.EBNF, spec))
     turns = await asyncio.gather(run(engine, request), run(engine, request_for(family, CALL)))
     assert [turn.finish_reason for turn in turns] == ["error", "stop"]
+    assert 0 not in turns[0].token_ids, "what an empty mask samples is not sent"
 
 
 async def test_a_cheap_grammar_does_not_wait_for_a_costly_one(engine, family):
@@ -324,6 +325,15 @@ async def test_an_engine_that_stops_stepping_counts_as_dead(engine, family):
     finally:
         core.send_signal(signal.SIGCONT)
         engine._pulse.stalled = False
+
+
+async def test_a_mask_that_would_take_minutes_is_given_up(engine, family):
+    # Comes late, since the mask's thread lasts as long as the engine.
+    spec = "root ::= s [0]\ns ::= s s s | s s | [^0]"
+    hostile = Constraint(ConstraintType.EBNF, Syntax.EBNF, spec)
+    request = with_prepared(request_for(family, TEXT), constraint=hostile)
+    turns = await asyncio.gather(*(run(engine, r) for r in (request, request_for(family, CALL))))
+    assert [turn.finish_reason for turn in turns] == ["error", "stop"]
 
 
 async def test_a_crash_declines_streams_fails_health_and_logs_no_request(

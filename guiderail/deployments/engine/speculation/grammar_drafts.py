@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xgrammar
 
+from guiderail.deployments.engine.bounded_matcher import BoundedMatcher
 from guiderail.parsers.vocabulary import Vocabulary
 
 # Forced text allows only its own prefixes and the few tokens that run past its end.
@@ -30,7 +31,7 @@ class GrammarDrafter:
         self._mask = xgrammar.allocate_token_bitmask(1, len(self._table.tokens))
         self._mask_words = self._mask.numpy()[0].view(np.uint32)
 
-    def drafts(self, matcher: xgrammar.GrammarMatcher, proposed: list[int]) -> list[int]:
+    def drafts(self, matcher: BoundedMatcher, proposed: list[int]) -> list[int]:
         """The forced tokens, unless another drafter's valid proposal reaches at least as far.
 
         Leaves the matcher where it was.
@@ -47,7 +48,7 @@ class GrammarDrafter:
         forced = self._respelled(forced)[: self._limit]
         return forced if self._length(forced) > self._length(proposed) else proposed
 
-    def _allowed(self, matcher: xgrammar.GrammarMatcher) -> list[int]:
+    def _allowed(self, matcher: BoundedMatcher) -> list[int]:
         """Nothing where the choice is plainly wide."""
         matcher.fill_next_token_bitmask(self._mask)
         if np.count_nonzero(self._mask_words) > _MOST_CANDIDATES:

@@ -1,0 +1,88 @@
+"""Keeps one request's grammar from holding up the batch.
+
+Every stream waits while a mask is filled. An ambiguous grammar compiles at once, and then its
+masks grow dearer with each token, or a single one takes many minutes.
+"""
+
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import xgrammar
+
+from guiderail.grammar_cache.constraint import Constraint, ConstraintType
+
+logger = logging.getLogger(__name__)
+
+MASK_ALLOWANCE_S = 0.05
+MASK_OVERRUN_S = 2.0
+MASK_TIMEOUT_S = 5.0
+
+# Only these let a client write rules of its own, so only these pay for a thread.
+_FREE_FORM = (ConstraintType.EBNF, ConstraintType.STRUCTURAL_TAG)
+_ALLOW_ALL = -1
+
+
+class BoundedMatcher:
+    """The part of xgrammar's matcher that vLLM and the drafter use.
+
+    Once it has given up it accepts no token, which makes vLLM end the request with an error.
+    """
+
+    def __init__(
+        self, matcher: xgrammar.GrammarMatcher, constraint: Constraint, timed_out: set[int]
+    ) -> None:
+        """`timed_out` is shared by an engine's matchers, so a grammar stalls it only once."""
+        self._matcher = matcher
+        self._key = hash(constraint)
+        self._timed_out = timed_out
+        self._free_form = constraint.type in _FREE_FORM
+        self._overrun_s = 0.0
+
+    def fill_next_token_bitmask(self, bitmask: Any, index: int = 0) -> None:
+        if self._has_given_up():
+            bitmask[index].fill_(_ALLOW_ALL)
+            return
+        if self._free_form:
+            self._fill_in_a_thread(bitmask, index)
+        else:
+            self._fill(bitmask, index)
+        if self._has_given_up():
+            logger.warning("Ending a request whose grammar is too costly to follow")
+
+    def accept_token(self, token_id: int) -> bool:
+        return not self._has_given_up() and bool(self._matcher.accept_token(token_id))
+
+    def rollback(self, count: int) -> None:
+        if not self._has_given_up():
+            self._matcher.rollback(count)
+
+    def is_terminated(self) -> bool:
+        return not self._has_given_up() and bool(self._matcher.is_terminated())
+
+    def _has_given_up(self) -> bool:
+        return self._overrun_s > MASK_OVERRUN_S or self._key in self._timed_out
+
+    def _fill(self, bitmask: Any, index: int) -> None:
+        start = time.thread_time()
+        self._matcher.fill_next_token_bitmask(bitmask, index)
+        # Cheap masks pay off an overrun, so a long turn is not ended for a few dear ones.
+        self._overrun_s = max(0.0, self._overrun_s + time.thread_time() - start - MASK_ALLOWANCE_S)
+
+    def _fill_in_a_thread(self, bitmask: Any, index: int) -> None:
+        """xgrammar cannot be interrupted. A late thread is left with the matcher and its row."""
+        row = bitmask.new_full((1, bitmask.shape[1]), _ALLOW_ALL)
+        thread = threading.Thread(target=self._fill, args=(row, 0), name="mask", daemon=True)
+        thread.start()
+        thread.join(MASK_TIMEOUT_S)
+        if not thread.is_alive():
+            bitmask[index] = row[0]
+            return
+        self._timed_out.add(self._key)
+        bitmask[index].fill_(_ALLOW_ALL)
+        if thread.native_id is not None:
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, thread.native_id, 19)
