@@ -1,0 +1,69 @@
+import pytest
+
+from guiderail.deployments.ingress.arms import order_arms
+from tests.support.traffic import Stream, answer, body, endless, post, wait_until
+
+
+def replica_ids(cluster):
+    return {
+        (app_name, name): {replica["replica_id"] for replica in deployment["replicas"]}
+        for app_name, app in cluster.serve_details()["applications"].items()
+        for name, deployment in app["deployments"].items()
+    }
+
+
+def slow_stream(cluster, model="smollm2", tokens=150):
+    stream = Stream(cluster, endless(model, max_tokens=tokens))
+    wait_until(lambda: stream.chunks)
+    return stream
+
+
+def test_new_weights_and_bounds_restart_nothing_and_drop_no_stream(cluster):
+    original, changed = cluster.config, cluster.config
+    weights = changed["routes"]["assistant"] = {"tiny-glm": 10, "tiny-k3": 90}
+    changed["models"]["smollm2"] |= {"replicas": {"min": 1, "max": 3}, "max_queued": 70}
+    before = replica_ids(cluster)
+    stream = slow_stream(cluster, tokens=2000)
+
+    cluster.apply(changed)
+
+    for caller in (f"caller-{number}" for number in range(12)):
+        served = answer(cluster, body("assistant", user=caller))["model"]
+        assert served == order_arms("assistant", weights, caller)[0]
+    assert replica_ids(cluster) == before
+    seen = len(stream.chunks)
+    wait_until(lambda: len(stream.chunks) > seen + 2, 30)
+    stream.leave()
+    cluster.apply(original)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ({"source": "/no/such/folder"}, "/no/such/folder"),
+        ({"tensor_paralel": 2}, "tensor_parallel"),
+    ],
+)
+def test_a_bad_config_changes_nothing(cluster, mistake, named):
+    config, before = cluster.config, replica_ids(cluster)
+    config["routes"]["added"] = {"smollm2": 1}
+    config["models"]["tiny-k3"] |= mistake
+    result = cluster.apply(config, check=False)
+    assert result.returncode != 0 and named in result.stderr
+    assert post(cluster, body("added")).status_code == 404
+    assert replica_ids(cluster) == before
+
+
+def test_a_changed_model_reloads_alone_after_its_streams_finish(cluster):
+    config, before = cluster.config, replica_ids(cluster)
+    config["models"]["tiny-k3"]["engine"] = {"max_model_len": 7000}
+    stream = slow_stream(cluster, "tiny-k3", tokens=4000)
+
+    cluster.apply(config)
+
+    assert stream.finished().chunks[-1]["usage"]["completion_tokens"] == 4000
+    assert f"{stream.response.headers['x-request-id']}-0 lost replica" not in cluster.logs()
+    after = replica_ids(cluster)
+    assert [name for name in before if before[name] != after[name]] == [("model-tiny-k3", "Engine")]
+    refusal = post(cluster, body("tiny-k3", "tide " * 7500)).json()["error"]
+    assert refusal["code"] == "context_length_exceeded" and "7000" in refusal["message"]

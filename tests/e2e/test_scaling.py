@@ -1,0 +1,85 @@
+"""The life of one small pool, in order: asleep, woken, overloaded, grown, and asleep again."""
+
+import pytest
+
+from tests.support.traffic import (
+    Stream,
+    answer,
+    body,
+    endless,
+    get,
+    in_flight,
+    in_parallel,
+    loads,
+    post,
+    wait_until,
+)
+
+PLACES = 4  # max_num_seqs and max_queued
+
+
+def with_sleepy(cluster, **changes):
+    config = cluster.config
+    config["models"]["sleepy"] |= changes
+    return config
+
+
+@pytest.fixture(scope="module", autouse=True)
+def restored(cluster):
+    original = cluster.config
+    yield
+    cluster.apply(original)
+
+
+def test_a_sleeping_model_is_listed_and_a_request_that_waits_too_long_gets_503(cluster):
+    assert loads(cluster, "sleepy") == []
+    assert "sleepy" in [model["id"] for model in get(cluster, "/v1/models").json()["data"]]
+    assert get(cluster, "/health").status_code == 200
+    refusal = post(cluster, body("sleepy", stream=True))
+    assert refusal.status_code == 503
+    assert int(refusal.headers["Retry-After"]) > 0
+
+
+def test_a_request_wakes_it(cluster):
+    cluster.apply(with_sleepy(cluster, wake_timeout_s=240))
+    assert answer(cluster, body("sleepy"))["model"] == "sleepy"
+
+
+def test_overload_is_a_429_before_any_stream_starts(cluster):
+    streams = [Stream(cluster, endless("sleepy")) for _ in range(PLACES)]
+    wait_until(
+        lambda: [(one["running"], one["queued"]) for one in loads(cluster, "sleepy")] == [(2, 2)]
+    )
+
+    for refusal in in_parallel(lambda _: post(cluster, body("sleepy", stream=True)), range(8)):
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "overloaded")
+        assert int(refusal.headers["Retry-After"]) > 0
+    assert answer(cluster, body("tiny-k3"))["choices"]
+
+    for stream in streams:
+        stream.leave()
+    wait_until(lambda: in_flight(cluster, "sleepy") == 0, 30)
+
+
+def test_a_request_for_more_places_than_are_free_holds_none(cluster):
+    assert post(cluster, endless("sleepy", n=PLACES + 1)).status_code == 429
+    wait_until(lambda: in_flight(cluster, "sleepy") == 0, 5)
+
+
+def test_it_grows_with_its_queue_and_goes_back_to_sleep(cluster):
+    bounds = {"min": 0, "max": 2, "target_requests": 2, "upscale_delay_s": 1}
+    cluster.apply(with_sleepy(cluster, replicas=bounds))
+    streams = []
+
+    def grown_under_load():
+        streams[:] = [stream for stream in streams if stream.running]
+        streams.extend(Stream(cluster, endless("sleepy")) for _ in range(PLACES - len(streams)))
+        return len(cluster.replicas("model-sleepy", "Engine")) == 2
+
+    wait_until(grown_under_load)
+    for stream in streams:
+        stream.leave()
+    wait_until(lambda: len(loads(cluster, "sleepy")) == 2)
+
+    cluster.apply(with_sleepy(cluster, replicas=bounds | {"downscale_delay_s": 1}))
+    wait_until(lambda: cluster.replicas("model-sleepy", "Engine") == [])
