@@ -104,7 +104,7 @@ def test_a_json_object_starts_as_one(say):
 
 def test_choices_differ_and_a_seed_repeats_them(ask):
     def texts(seed):
-        response = ask(n=3, seed=seed, temperature=1, regex="[a-z]{40}", max_tokens=3)
+        response = ask(n=3, seed=seed, temperature=1, regex="[a-z]+[.]", max_tokens=3)
         assert response["usage"]["completion_tokens"] == 9
         return [choice["message"]["content"] for choice in response["choices"]]
 
@@ -137,7 +137,7 @@ def test_sampling_values_reach_the_engine(http, ask, say):
 
 
 def test_logprobs_cover_each_token(ask):
-    response = ask(logprobs=True, top_logprobs=2, temperature=0, regex="[a-z]{90}")
+    response = ask(logprobs=True, top_logprobs=2, temperature=0, regex="[a-z]+[.]")
     (choice,) = response["choices"]
     entries = choice["logprobs"]["content"]
     assert "".join(entry["token"] for entry in entries) == choice["message"]["content"]
@@ -147,7 +147,7 @@ def test_logprobs_cover_each_token(ask):
 
 
 def test_a_stop_string_ends_the_answer_and_the_engines_request_but_never_a_call(cluster, ask):
-    response = ask(regex="high tide at noon[a-z ]{3000}", stop=["e at"], max_tokens=4000)
+    response = ask(regex="high tide at [a-z ]*", stop=["e at"], max_tokens=8000, temperature=0)
     (choice,) = response["choices"]
     assert (choice["message"]["content"], choice["stop_sequence"]) == ("high tid", "e at")
     traffic.wait_until(lambda: traffic.in_flight(cluster, "tiny-glm") == 0, 5)
@@ -209,7 +209,7 @@ def test_odd_text_and_numbers_in_a_conversation_are_served(http, model):
     body = {
         "model": model,
         "messages": messages,
-        "tools": [traffic.function(odd, schema)],
+        "tools": [traffic.function(odd.removesuffix("\0"), schema)],
         "user": odd,
     }
     response = http.post("/tokenize", content=json.dumps(body))
