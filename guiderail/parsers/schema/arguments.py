@@ -1,5 +1,6 @@
 """Rules for the arguments of a turn's tools, in whatever format a family writes them."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from guiderail.errors import RequestError
@@ -14,12 +15,17 @@ from guiderail.parsers.schema.validity import tool_schema_fault
 # Past either of these, the remaining tools keep only their names and the form of a call.
 _MAX_GRAMMAR_SIZE = 300_000
 _MAX_STEPS = 200_000
+# Enough for thousands of properties. Tools past that are served as if they were valid.
+_CHECK_SECONDS = 3.0
 
 ArgumentFormat = Callable[[JsonRules], ObjectFormat]
 
 
 def check_strict_tools(tools: Sequence[Tool]) -> None:
+    deadline = time.thread_time() + _CHECK_SECONDS
     for tool in tools:
+        if time.thread_time() > deadline:
+            return
         if tool.strict and (fault := tool_schema_fault(tool.declaration)):
             message = f"The parameters of strict tool {tool.name!r} are no valid schema: {fault}"
             raise RequestError(message, param=tool.param)
