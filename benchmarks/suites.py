@@ -1,0 +1,119 @@
+"""Which rows run on which servers. Each suite starts its own, and stops them."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import chat, growth, parsing, sharing, tools
+from benchmarks.figures import Row
+from benchmarks.servers import Pair, endpoint, vllm_serve
+from benchmarks.tools import THERMOSTAT, Tools
+from benchmarks.wide_glm import wide_glm
+from guiderail.cluster.config import load_config
+from guiderail.deployments.settings import Device, ModelSettings
+from tests.support.checkpoints import tiny_glm
+from tests.support.cluster import Cluster, running_cluster
+from tests.support.model_files import SMOLLM2
+
+Model = dict[str, Any]
+Results = Iterator[Row | str]
+
+NAMES = (
+    *("smollm2", "tiny_glm", "drafts", "unseen_tools"),
+    *("parsing", "growth", "restart", "affinity"),
+)
+_TOOL_COUNTS = (5, 20, 38, 100)
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
+
+
+@dataclass(frozen=True)
+class Suites:
+    rounds: int
+    device: Device
+    toolsets: dict[str, Tools]
+    ranks: Path | None
+    peer_gpus: str | None = None
+
+    def smollm2(self) -> Results:
+        with self._pair("smollm2", {"source": SMOLLM2}) as pair:
+            yield from chat.plain_chat(pair, least=0.95, slowest_start=None)
+            yield tools.grammar_cost(pair, [THERMOSTAT])
+
+    def tiny_glm(self) -> Results:
+        with self._pair("tiny-glm", {"source": str(tiny_glm())}) as pair:
+            yield from chat.plain_chat(pair, least=0.8, slowest_start=2)
+            yield tools.grammar_cost(pair, self._tools_near(5)[1])
+            yield from tools.bystander(pair)
+
+    def drafts(self) -> Results:
+        model = {"source": str(tiny_glm()), "grammar_drafts": True}
+        with self._pair("tiny-glm", model) as pair:
+            yield tools.forced_calls(pair)
+            with self._peer("tiny-glm", model | {"speculative": _NGRAM}) as peer:
+                with_ngram = Pair(pair.cluster, pair.ours, peer, self.rounds)
+                yield tools.forced_calls(with_ngram, "vllm serve with ngram")
+
+    def unseen_tools(self) -> Results:
+        if not (self.ranks and self.toolsets):
+            yield "Unseen tools: not measured, for want of --toolsets and --ranks."
+            return
+        with self._pair("wide-glm", {"source": str(wide_glm(self.ranks))}) as pair:
+            yield from self._unseen_tools(pair)
+
+    def parsing(self) -> Results:
+        for case, ours, peer in parsing.measure():
+            work = f"Parsing, {case}"
+            yield Row(work, "CPU ms", [1e3 * ours], [1e3 * peer], "vLLM's parsers", at_most=0.333)
+
+    def growth(self) -> Results:
+        """On the wide GLM if there is one, whose prompts stay short however many the tools."""
+        source = wide_glm(self.ranks) if self.ranks else tiny_glm()
+        with self._cluster({"models": {"glm": {"source": str(source)}}}) as cluster:
+            to, meter = endpoint(cluster, "glm"), growth.Meter(cluster, "glm")
+            agents_tools = self._tools_near(20)[1]
+            yield growth.unit_costs(meter, cluster, to, agents_tools)
+            many = self._tools_near(100)[1] if self.ranks else agents_tools
+            yield from growth.tenfold(meter, to, many, min(self.rounds, 3))
+            yield growth.long_run(meter, to, [THERMOSTAT])
+
+    def restart(self) -> Results:
+        yield sharing.restart(self._cluster, "tiny-glm", {"source": str(tiny_glm())}, 3)
+
+    def affinity(self) -> Results:
+        model = {"source": str(tiny_glm()), "replicas": {"min": 3}}
+        with self._cluster({"models": {"tiny-glm": model}}) as cluster:
+            yield sharing.prefix_affinity(cluster, "tiny-glm", 3)
+
+    def of_config(self, path: Path) -> Results:
+        """The rows that have a peer, for each model of a config in turn, on one replica."""
+        for name, settings in load_config(path).models.items():
+            model = settings.model_dump(exclude_unset=True, exclude={"replicas"})
+            with self._pair(name, model) as pair:
+                yield from chat.plain_chat(pair, least=0.95, slowest_start=2)
+                yield from self._unseen_tools(pair)
+                yield from tools.bystander(pair)
+                yield tools.forced_calls(pair)
+                yield tools.grammar_cost(pair, [THERMOSTAT])
+
+    def _unseen_tools(self, pair: Pair) -> Results:
+        chosen = dict(map(self._tools_near, _TOOL_COUNTS)) if self.toolsets else {}
+        tools.warm_up(pair)
+        for name, toolset in chosen.items():
+            yield tools.unseen_tools(pair, name, toolset)
+
+    def _tools_near(self, count: int) -> tuple[str, Tools]:
+        sets = self.toolsets.items() or [("thermostat", [THERMOSTAT])]
+        return min(sets, key=lambda named: abs(len(named[1]) - count))
+
+    def _cluster(self, config: dict[str, Any]) -> AbstractContextManager[Cluster]:
+        return running_cluster(config | {"device": self.device}, timeout_s=3600)
+
+    def _peer(self, name: str, model: Model) -> AbstractContextManager[Any]:
+        return vllm_serve(name, ModelSettings(**model), self.device, self.peer_gpus)
+
+    @contextmanager
+    def _pair(self, name: str, model: Model) -> Iterator[Pair]:
+        with self._peer(name, model) as peer, self._cluster({"models": {name: model}}) as cluster:
+            yield Pair(cluster, endpoint(cluster, name), peer, self.rounds)

@@ -1,0 +1,133 @@
+"""Tools and grammars: where the cluster should be faster."""
+
+import asyncio
+import itertools
+import uuid
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from benchmarks.chat import tokens_in_a_round
+from benchmarks.figures import Row, alternate
+from benchmarks.load import Body, Endpoint, ask, chat, first_token_ms, run, session, tokens_per_s
+from benchmarks.servers import Pair
+
+Tools = list[dict[str, Any]]
+
+_SETTINGS = {
+    "room_name": {"enum": ["living room", "kitchen", "master bedroom"]},
+    "operating_mode": {"enum": ["heating", "cooling", "automatic"]},
+    "fan_enabled": {"type": "boolean"},
+}
+THERMOSTAT = {
+    "type": "function",
+    "function": {
+        "name": "set_thermostat",
+        "strict": True,
+        "parameters": {
+            "type": "object",
+            "properties": _SETTINGS,
+            "required": list(_SETTINGS),
+            "additionalProperties": False,
+        },
+    },
+}
+_schema_numbers = itertools.count()
+
+
+def unseen(tools: Tools) -> Tools:
+    """The tools as strict ones, under names that no cache holds."""
+    suffix = uuid.uuid4().hex[:4]
+    functions = [tool["function"] for tool in tools]
+    return [
+        {"type": "function", "function": one | {"name": f"{one['name']}_{suffix}", "strict": True}}
+        for one in functions
+    ]
+
+
+def costly_answer() -> Body:
+    """Each call has other lengths, since xgrammar's compiler remembers rules that it has seen."""
+    extra = next(_schema_numbers)
+    lengths = {"title": 300 + extra, "text": 2000 + extra}
+    strings = {name: {"type": "string", "maxLength": most} for name, most in lengths.items()}
+    schema = {"type": "object", "properties": strings, "required": list(strings)}
+    answer = {"type": "json_schema", "json_schema": {"name": "note", "schema": schema}}
+    return chat(max_tokens=2, response_format=answer)
+
+
+def warm_up(pair: Pair) -> None:
+    """Each server sets its compiler up at the first grammar, which no row should count."""
+    for to in (pair.ours, pair.peer):
+        run(to, [chat(max_tokens=2, tools=unseen([THERMOSTAT])) for _ in range(3)])
+
+
+def unseen_tools(pair: Pair, name: str, tools: Tools) -> Row:
+    def added_ms(to: Endpoint) -> float:
+        request = chat(max_tokens=1, tools=unseen(tools))
+        # The same prompt without a tool grammar. The first of them fills the prefix cache.
+        waits = [first_token_ms(to, request | {"tool_choice": "none"}) for _ in range(2)]
+        return first_token_ms(to, request | {"tool_choice": "auto"}) - waits[-1]
+
+    ours, peer = pair.alternate(added_ms)
+    work = f"Wait added by {len(tools)} unseen strict tools, {name}"
+    return Row(work, "ms", ours, peer, at_most=0.2)
+
+
+def bystander(pair: Pair) -> Iterator[Row]:
+    idle: dict[Endpoint, list[float]] = {pair.ours: [], pair.peer: []}
+
+    async def waits_during_a_compile(to: Endpoint) -> list[float]:
+        async with session() as http:
+            costly = asyncio.create_task(ask(http, to, costly_answer()))
+            waits = []
+            while not (await asyncio.wait([costly], timeout=0.1))[0]:
+                waits.append(1000 * (await ask(http, to, chat(max_tokens=2))).first_token_s)
+            costly.result()
+            return waits
+
+    def busy_ms(to: Endpoint) -> float:
+        idle[to].append(median(first_token_ms(to, chat(max_tokens=2)) for _ in range(9)))
+        waits = asyncio.run(waits_during_a_compile(to))
+        return sorted(waits)[len(waits) * 9 // 10]
+
+    ours, peer = pair.alternate(busy_ms)
+    work = "First token during another's costly compile, 90th percentile"
+    yield Row(work, "ms", ours, idle[pair.ours], "idle", at_most=2)
+    yield Row(work, "ms", ours, peer)
+
+
+def forced_calls(pair: Pair, peer_name: str = "vllm serve") -> Row:
+    named = {"type": "function", "function": {"name": "set_thermostat"}}
+    fields = {"tools": [THERMOSTAT], "tool_choice": named, "parallel_tool_calls": False}
+
+    def calls_per_s(to: Endpoint) -> float:
+        replies, seconds = run(to, [chat(max_tokens=200, **fields) for _ in range(12)])
+        if any(reply.finish_reason == "length" for reply in replies):
+            raise RuntimeError(f"a forced call on port {to.port} did not end")
+        return len(replies) / seconds
+
+    calls_per_s(pair.ours), calls_per_s(pair.peer)
+    ours, peer = pair.alternate(calls_per_s)
+    work = f"Short forced calls, {pair.ours.model}"
+    return Row(work, "calls/s", ours, peer, peer_name, at_least=1.5)
+
+
+def grammar_cost(pair: Pair, tools: Tools) -> Row:
+    """`tool_grammar` changes in place, so one engine serves both sides."""
+    length = tokens_in_a_round(pair.ours)
+    request = chat(tools=tools, max_tokens=length, min_tokens=length)
+    original = pair.cluster.config
+
+    def speed(level: str) -> float:
+        config = pair.cluster.config
+        model = config["models"][pair.ours.model]
+        if model.get("tool_grammar", "full") != level:
+            model["tool_grammar"] = level
+            pair.cluster.apply(config)
+        run(pair.ours, [request | {"max_tokens": 2, "min_tokens": 0}])
+        return tokens_per_s(pair.ours, [request], streams=1)
+
+    full, off = alternate(pair.rounds, lambda: speed("full"), lambda: speed("off"))
+    pair.cluster.apply(original)
+    work = f"Under the default tool grammar, {pair.ours.model}"
+    return Row(work, "tokens/s", full, off, "grammar off", at_least=0.97)
