@@ -1,7 +1,7 @@
 """Keeps one request's grammar from holding up the batch.
 
-Every stream waits while a mask is filled. An ambiguous grammar compiles at once, and then its
-masks grow dearer with each token, or a single one takes many minutes.
+Every stream waits while a matcher fills a mask or accepts a token. An ambiguous grammar compiles
+at once, and then either of these grows dearer with each token, without bound.
 """
 
 import logging
@@ -17,8 +17,8 @@ from guiderail.grammar_cache.constraint import Constraint, ConstraintType
 
 logger = logging.getLogger(__name__)
 
-MASK_ALLOWANCE_S = 0.05
-MASK_OVERRUN_S = 2.0
+ALLOWANCE_S = 0.025
+MOST_OVERRUN_S = 2.0
 MASK_TIMEOUT_S = 5.0
 
 # Only these let a client write rules of its own, so only these pay for a thread.
@@ -50,11 +50,15 @@ class BoundedMatcher:
             self._fill_in_a_thread(bitmask, index)
         else:
             self._fill(bitmask, index)
-        if self._has_given_up():
-            logger.warning("Ending a request whose grammar is too costly to follow")
 
     def accept_token(self, token_id: int) -> bool:
-        return not self._has_given_up() and bool(self._matcher.accept_token(token_id))
+        if self._has_given_up():
+            logger.warning("Ending a request whose grammar is too costly to follow")
+            return False
+        start = time.thread_time()
+        accepted: bool = self._matcher.accept_token(token_id)
+        self._charge(time.thread_time() - start)
+        return accepted
 
     def rollback(self, count: int) -> None:
         if not self._has_given_up():
@@ -64,13 +68,16 @@ class BoundedMatcher:
         return not self._has_given_up() and bool(self._matcher.is_terminated())
 
     def _has_given_up(self) -> bool:
-        return self._overrun_s > MASK_OVERRUN_S or self._key in self._timed_out
+        return self._overrun_s > MOST_OVERRUN_S or self._key in self._timed_out
 
     def _fill(self, bitmask: Any, index: int) -> None:
         start = time.thread_time()
         self._matcher.fill_next_token_bitmask(bitmask, index)
-        # Cheap masks pay off an overrun, so a long turn is not ended for a few dear ones.
-        self._overrun_s = max(0.0, self._overrun_s + time.thread_time() - start - MASK_ALLOWANCE_S)
+        self._charge(time.thread_time() - start)
+
+    def _charge(self, spent_s: float) -> None:
+        """Cheap calls pay off an overrun, so a long turn is not ended for a few dear ones."""
+        self._overrun_s = max(0.0, self._overrun_s + spent_s - ALLOWANCE_S)
 
     def _fill_in_a_thread(self, bitmask: Any, index: int) -> None:
         """xgrammar cannot be interrupted. A late thread is left with the matcher and its row."""

@@ -32,7 +32,7 @@ def test_masks_are_xgrammars_own_until_they_have_cost_too_much(vocabulary, compi
     bounded = BoundedMatcher(xgrammar.GrammarMatcher(compiled), AMBIGUOUS, set())
     rows, followed = masks(vocabulary), 0
     token_ids = vocabulary.encode_text("the quick brown fox " * 30)
-    with mock.patch.multiple(bounded_matcher, MASK_ALLOWANCE_S=0.01, MASK_OVERRUN_S=0.05):
+    with mock.patch.multiple(bounded_matcher, ALLOWANCE_S=0.01, MOST_OVERRUN_S=0.05):
         for token_id in token_ids:
             bounded.fill_next_token_bitmask(rows, 1)
             if not bounded.accept_token(token_id):
@@ -42,6 +42,15 @@ def test_masks_are_xgrammars_own_until_they_have_cost_too_much(vocabulary, compi
             assert plain.accept_token(token_id)
             followed += 1
     assert 2 < followed < len(token_ids)
+
+
+def test_accepting_tokens_counts_too(vocabulary, compiled):
+    bounded = BoundedMatcher(xgrammar.GrammarMatcher(compiled), AMBIGUOUS, set())
+    token_ids = vocabulary.encode_text("the quick brown fox " * 30)
+    with mock.patch.multiple(bounded_matcher, ALLOWANCE_S=0.001, MOST_OVERRUN_S=0.02):
+        accepted = [bounded.accept_token(token_id) for token_id in token_ids]
+    assert accepted[0]
+    assert not accepted[-1]
 
 
 def test_a_mask_that_takes_too_long_is_left_behind_and_its_grammar_remembered(vocabulary, compiled):

@@ -121,8 +121,8 @@ async def test_a_grammar_that_fails_ends_its_own_request_only(engine, family):
 
 @pytest.mark.parametrize(
     "spec",
-    ['root ::= "a" never\nnever ::= never "b"', "root ::= s [0]\ns ::= s s | [a-z ]"],
-    ids=["dead end", "ever dearer masks"],
+    ['root ::= "a" never\nnever ::= never "b"', "root ::= s [0]\ns ::= s s s | s s | [^0]"],
+    ids=["dead end", "ambiguous"],
 )
 async def test_a_grammar_that_cannot_be_followed_ends_its_own_request_only(engine, family, spec):
     request = request_for(family, TEXT, temperature=1.0, seed=0, logprobs=1, min_tokens=200)
@@ -325,15 +325,6 @@ async def test_an_engine_that_stops_stepping_counts_as_dead(engine, family):
     finally:
         core.send_signal(signal.SIGCONT)
         engine._pulse.stalled = False
-
-
-async def test_a_mask_that_would_take_minutes_is_given_up(engine, family):
-    # Comes late, since the mask's thread lasts as long as the engine.
-    spec = "root ::= s [0]\ns ::= s s s | s s | [^0]"
-    hostile = Constraint(ConstraintType.EBNF, Syntax.EBNF, spec)
-    request = with_prepared(request_for(family, TEXT), constraint=hostile)
-    turns = await asyncio.gather(*(run(engine, r) for r in (request, request_for(family, CALL))))
-    assert [turn.finish_reason for turn in turns] == ["error", "stop"]
 
 
 async def test_a_crash_declines_streams_fails_health_and_logs_no_request(
