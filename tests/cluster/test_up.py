@@ -107,6 +107,6 @@ def test_an_engine_that_fails_to_start(tmp_path):
     with launched(config, tmp_path) as launcher:
         assert launcher.wait(540) == 1
     output = (tmp_path / "up.log").read_text()
-    assert "error: model-m failed to start" in output
-    assert "KV cache" in output
+    # These words are raised in vLLM's EngineCore, which tells the replica only that it failed.
+    assert "error: model-m failed to start: Cannot auto-fit max_model_len" in output
     assert "Traceback" not in output
