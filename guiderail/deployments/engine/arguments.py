@@ -20,6 +20,9 @@ __all__ = [
 
 _MAX_RUNNING = {"cpu": 16, "gpu": 256}
 _FIT_TO_CACHE = -1
+# A later stage gets its input buffers in a warm-up run, which an eager CPU worker skips. Under
+# this mode it warms up, and still compiles nothing.
+_CPU_PIPELINE = {"enforce_eager": False, "compilation_config": {"mode": "STOCK_TORCH_COMPILE"}}
 
 _OURS = "Guiderail sets it"
 _NOT_HERE = {
@@ -64,6 +67,8 @@ def engine_arguments(settings: EngineSettings, device: Device) -> dict[str, Any]
         if given.get("enable_chunked_prefill") is not False:
             # Every stream waits while a chunk of a long prompt is read.
             defaults["max_num_batched_tokens"] = max(512, 16 * running)
+        if settings.pipeline_parallel > 1:
+            defaults |= _CPU_PIPELINE
     ours: dict[str, Any] = {
         "model": os.path.expanduser(settings.source),
         "trust_remote_code": settings.trust_remote_code,
@@ -96,7 +101,7 @@ def set_environment(settings: EngineSettings, device: Device) -> None:
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "NUMBA_NUM_THREADS": "1",
         }
-        if engine_arguments(settings, device)["enforce_eager"]:
+        if _given_arguments(settings).get("enforce_eager", True):
             # Even eager mode compiles a few helpers, for many seconds, in the first request.
             defaults["TORCHDYNAMO_DISABLE"] = "1"
     for name, value in defaults.items():
