@@ -3,6 +3,8 @@
 # Never run on a GPU. The API listens on every interface, so set GUIDERAIL_API_KEYS.
 device: gpu
 http: {host: 0.0.0.0, port: 8000}
+ingress: {replicas: {min: 2, max: 8}}
+preprocessor: {replicas: {min: 2, max: 8}}
 models:
   kimi-k3:
     source: moonshotai/Kimi-K3

@@ -1,5 +1,10 @@
 """The one exception that reaches a client."""
 
+ENGINES_LOST = "engines_lost"
+"""The code of a request that may have killed its engines, and should not be sent again."""
+NOT_LOADED = "model_not_loaded"
+"""The code of a refusal that passes, since Serve tells replicas of a new model one by one."""
+
 
 class RequestError(Exception):
     """Why a request cannot be served. Each dialect words it in its own error shape."""

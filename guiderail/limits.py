@@ -19,6 +19,8 @@ NAME_CHARACTERS = 1024
 N = 32
 CHOICES = 256
 """Prompts times `n`."""
+BYTES_OF_ALL_CHOICES = 256 * MIB
+"""Each choice carries its own copy of the prompt's ids and images to an engine."""
 STOP_STRINGS = 64
 STOP_CHARACTERS = 1024
 STOP_TOKEN_IDS = 128

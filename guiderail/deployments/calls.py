@@ -22,7 +22,7 @@ REPLICA_LOST = (RayActorError, TaskCancelledError, DeploymentUnavailableError, g
 """What a call raises when its replica, not its request, is at fault."""
 
 RETRY_PAUSE_S = 0.25
-_MOST_LOSSES = 3
+_MOST_ATTEMPTS = 3
 
 
 def detached(work: Coroutine[Any, Any, T], request_id: str) -> asyncio.Task[T]:
@@ -39,23 +39,24 @@ def detached(work: Coroutine[Any, Any, T], request_id: str) -> asyncio.Task[T]:
 
 
 async def call_with_retry(method: Any, payload: bytes, patience_s: float) -> bytes:
-    """Calls a method that is safe to repeat, on another replica or a new one if the first dies."""
+    """Calls a method that is safe to repeat, on another replica or a new one if the first dies.
+
+    Each attempt has `patience_s`, because a node that loses power closes no connection.
+    """
     name = method.deployment_name
-    try:
-        async with asyncio.timeout(patience_s):
-            for losses in range(1, _MOST_LOSSES + 1):
-                response = method.remote(payload)
-                try:
-                    reply: bytes = await response
-                    return reply
-                except REPLICA_LOST as loss:
-                    logger.warning("Lost a replica of %s: %s", name, type(loss).__name__)
-                    await asyncio.sleep(RETRY_PAUSE_S * losses)
-                except asyncio.CancelledError:
-                    response.cancel()
-                    raise
-    except BackPressureError:
-        raise RequestError(f"{name} is overloaded", code="overloaded", status=429) from None
-    except TimeoutError:
-        pass
+    for attempt in range(1, _MOST_ATTEMPTS + 1):
+        response = method.remote(payload)
+        try:
+            async with asyncio.timeout(patience_s):
+                reply: bytes = await response
+            return reply
+        except BackPressureError:
+            raise RequestError(f"{name} is overloaded", code="overloaded", status=429) from None
+        except (TimeoutError, *REPLICA_LOST) as loss:
+            response.cancel()
+            logger.warning("Lost a replica of %s: %s", name, type(loss).__name__)
+            await asyncio.sleep(RETRY_PAUSE_S * attempt)
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
     raise RequestError(f"No replica of {name} answered", code="unavailable", status=503)

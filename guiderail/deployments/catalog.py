@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 
 from guiderail.deployments.settings import ModelSettings
-from guiderail.errors import RequestError
+from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.checkpoint import CheckpointError
 from guiderail.parsers.family import Family
 from guiderail.parsers.registry import load_family
@@ -30,7 +30,7 @@ class Catalog:
 
     async def family(self, model: str) -> Family:
         if model not in self.models:
-            raise RequestError(f"{model!r} is not loaded yet", code="unavailable", status=503)
+            raise RequestError(f"{model!r} is not loaded yet", code=NOT_LOADED, status=503)
         load = self._load(_files(self.models[model]))
         try:
             return load.result() if load.done() else await asyncio.shield(load)

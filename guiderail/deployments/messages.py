@@ -85,6 +85,12 @@ class Sampling(_Message, frozen=True):
     custom_params: dict[str, Any] | None = None
 
 
+class ThinkingBudget(_Message, frozen=True):
+    tokens: int
+    terms: Conversation
+    """What the family's parser needs to tell reasoning from the rest."""
+
+
 class EngineRequest(_Message, frozen=True):
     request_id: str
     prepared: Prepared
@@ -94,6 +100,7 @@ class EngineRequest(_Message, frozen=True):
     """The turn so far, when it resumes. It follows the prompt and is replayed into the grammar."""
     resumed: bool = False
     """A turn that was admitted once is not refused for a full queue."""
+    thinking_budget: ThinkingBudget | None = None
 
 
 class Admitted(_Message, frozen=True, tag=3):

@@ -3,9 +3,9 @@
 import asyncio
 import hashlib
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import msgspec
 from cachetools import LRUCache
 from ray.serve.metrics import Counter
 
@@ -26,12 +26,16 @@ logger = logging.getLogger("ray.serve")
 _KEPT_SPEC_CHARACTERS = 128 << 20
 # Below this, a prompt renders in about the time that handing it to a thread would take.
 _SMALL_REQUEST_BYTES = 4096
+_MOST_IN_THREADS = 512
+
+T = TypeVar("T")
 
 
 class Preprocessor:
     def __init__(self, grammar_service: Any) -> None:
         self._grammars = GrammarClient(grammar_service)
         self._catalog = Catalog()
+        self._in_threads = 0
         self._constraints: LRUCache[tuple[Family, bytes], Constraint] = LRUCache(
             _KEPT_SPEC_CHARACTERS, getsizeof=lambda constraint: len(constraint.spec) + 500
         )
@@ -58,7 +62,7 @@ class Preprocessor:
         if size < _SMALL_REQUEST_BYTES:
             prompt = render(family, request.prompt)
         else:
-            prompt = await asyncio.to_thread(render, family, request.prompt)
+            prompt = await self._in_thread(render, family, request.prompt)
         constraint = None if request.tokens_only else await self._constraint(request, family)
         return with_constraint(family, prompt, constraint)
 
@@ -93,15 +97,20 @@ class Preprocessor:
         self, family: Family, prompt: Conversation | PlainPrompt, level: GrammarLevel
     ) -> Constraint | None:
         """An agent sends the same tools at every turn, so the history is left out of the key."""
-        if isinstance(prompt, Conversation):
-            terms = msgspec.structs.replace(prompt, messages=(), tools=prompt.offered_tools)
-            described = messages.encode((terms, family.thinks(prompt), level))
-        else:
-            described = messages.encode(prompt.answer)
-        key = family, hashlib.blake2b(described).digest()
+        terms = prompt.terms() if isinstance(prompt, Conversation) else prompt.answer
+        key = family, hashlib.blake2b(messages.encode((terms, level))).digest()
         constraint = self._constraints.get(key)
         if constraint is None:
-            constraint = await asyncio.to_thread(constrain, family, prompt, level)
+            constraint = await self._in_thread(constrain, family, prompt, level)
             if constraint and len(constraint.spec) < _KEPT_SPEC_CHARACTERS // 8:
                 self._constraints[key] = constraint
         return constraint
+
+    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        if self._in_threads >= _MOST_IN_THREADS:
+            raise RequestError("The preprocessor's queue is full", code="overloaded", status=429)
+        self._in_threads += 1
+        try:
+            return await asyncio.to_thread(work, *arguments)
+        finally:
+            self._in_threads -= 1

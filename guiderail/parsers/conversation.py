@@ -87,6 +87,10 @@ class Conversation(msgspec.Struct, frozen=True, array_like=True, tag="chat"):
         declared = [*self.tools, *(tool for message in self.messages for tool in message.tools)]
         return tuple({tool.name: tool for tool in declared}.values())
 
+    def terms(self) -> "Conversation":
+        """All that a grammar or a parser depends on, which leaves out the history."""
+        return msgspec.structs.replace(self, messages=(), tools=self.offered_tools)
+
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
         """The tools that this turn may call."""

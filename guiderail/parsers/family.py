@@ -56,7 +56,10 @@ class Family(ABC):
 
     @abstractmethod
     def thinks(self, conversation: Conversation) -> bool:
-        """The one decision that the prompt, the grammar and the parser all follow."""
+        """The one decision that the prompt, the grammar and the parser all follow.
+
+        Like `constraint` and `parser`, it reads only what `Conversation.terms` keeps.
+        """
 
     @abstractmethod
     def prompt(self, conversation: Conversation) -> Prompt:

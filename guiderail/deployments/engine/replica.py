@@ -4,6 +4,7 @@ import itertools
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -12,6 +13,7 @@ from guiderail.deployments.engine.pulse import Pulse
 from guiderail.deployments.engine.sampling import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
 from guiderail.deployments.engine.step_counts import StepCounts
+from guiderail.deployments.engine.thinking_budget import BudgetKeeper
 from guiderail.deployments.engine.vllm_request import engine_input, sampling_params, token_logprobs
 from guiderail.deployments.messages import (
     Admitted,
@@ -48,7 +50,8 @@ class EngineReplica:
         self._in_flight = 0
         self._serials = itertools.count()
         self._counts = counts = StepCounts()
-        table = load_family(settings.source, settings.family).vocabulary.table
+        self._family = load_family(settings.source, settings.family)
+        table = self._family.vocabulary.table
         self._table_digest = table.digest
         self._llm = start_vllm(
             model,
@@ -83,12 +86,29 @@ class EngineReplica:
         engine_id = f"{request.request_id}-{next(self._serials)}"
         self._in_flight += 1
         try:
-            admitted, collector = await self._admit(request, engine_id)
+            admitted, prompt = await self._admit(request)
+            budget = request.thinking_budget
+            keeper = budget and BudgetKeeper(self._family, budget, request.generated)
+            spent = keeper and keeper.spent
+            limit, cacheable = admitted.max_tokens, admitted.prompt_tokens
+            collector = None if spent else await self._start(request, prompt, limit, engine_id)
             yield admitted
-            last: EngineReply = Delta([], "stop" if self._has_stopped(request) else "length")
-            cacheable = admitted.prompt_tokens
-            while collector is not None:
+            while True:
+                if keeper and keeper.spent:
+                    await self._abort(engine_id)
+                    yield keeper.close_reasoning(limit)
+                    request, keeper = replace(request, generated=tuple(keeper.generated)), None
+                    engine_id += "-answer"
+                    prompt = await engine_input(self._llm, request)
+                    collector = await self._start(request, prompt, limit, engine_id)
+                if collector is None:
+                    last: EngineReply = Delta(
+                        [], "stop" if self._has_stopped(request) else "length"
+                    )
+                    break
                 last = self._reply(await self._pulse.next_output(collector), request, cacheable)
+                if keeper and isinstance(last, Delta):
+                    last = keeper.within_budget(last)
                 if not isinstance(last, Delta) or last.finish_reason is not None:
                     break
                 if last.token_ids:
@@ -133,19 +153,24 @@ class EngineReplica:
             return "full"
         return None
 
-    async def _admit(self, request: EngineRequest, engine_id: str) -> tuple[Admitted, Any]:
-        """Also returns the collector of vLLM's outputs; None for a turn that is already over."""
+    async def _admit(self, request: EngineRequest) -> tuple[Admitted, dict[str, Any]]:
+        """Also returns the prompt in vLLM's form."""
         self._rules.check(request)
         self._check_context(count_ids(request.prepared.prompt))
         prompt = await engine_input(self._llm, request)
         prompt_tokens = len(prompt["prompt_token_ids"]) - len(request.generated)
         self._check_context(prompt_tokens)
         limit = self._rules.turn_limit(request.sampling, self._max_model_len - prompt_tokens)
-        admitted = Admitted(self._id, prompt_tokens, limit)
+        return Admitted(self._id, prompt_tokens, limit), prompt
+
+    async def _start(
+        self, request: EngineRequest, prompt: dict[str, Any], limit: int, engine_id: str
+    ) -> Any:
+        """The collector of vLLM's outputs; None for a turn that is already over."""
         if len(request.generated) >= limit or self._has_stopped(request):
-            return admitted, None
+            return None
         params = sampling_params(request, self._rules.vllm_keywords(request, limit))
-        return admitted, await self._llm.add_request(engine_id, prompt, params)
+        return await self._llm.add_request(engine_id, prompt, params)
 
     def _check_context(self, prompt_tokens: int) -> None:
         if prompt_tokens >= self._max_model_len:

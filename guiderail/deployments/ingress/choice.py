@@ -23,7 +23,6 @@ class Choice:
         family: Family,
         prompt: Conversation | PlainPrompt,
         stop: Sequence[str] = (),
-        thinking_budget: int | None = None,
         sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
     ) -> None:
         self._table = family.vocabulary.table
@@ -33,7 +32,6 @@ class Choice:
             else PlainParser(family.vocabulary)
         )
         self._stops = StopStrings(stop) if stop else None
-        self._budget = thinking_budget
         self._min_tokens = sampling.min_tokens
         self._text_stop_ids = set(sampling.stop_token_ids) - self._table.control_ids
         self.fit = FitCheck(prompt)
@@ -48,17 +46,6 @@ class Choice:
     def reasoning_tokens(self) -> int:
         return self._parser.reasoning_tokens
 
-    @property
-    def out_of_thinking_budget(self) -> bool:
-        """When true, the engine's later tokens are void, and `close_reasoning` comes next."""
-        parser, budget = self._parser, self._budget
-        return budget is not None and parser.in_reasoning and parser.reasoning_tokens >= budget
-
-    def close_reasoning(self, room: int | None) -> list[ChoiceEvent]:
-        """Writes the think close for the model, or as much of it as `room` tokens hold."""
-        self._budget = None
-        return self.feed(Delta(self._parser.reasoning_close()[:room]))
-
     def feed(self, delta: Delta) -> list[ChoiceEvent]:
         token_ids, reason = delta.token_ids, delta.finish_reason
         ends_on_text = reason == "stop" and bool(token_ids) and token_ids[-1] in self._text_stop_ids
@@ -72,19 +59,19 @@ class Choice:
             events.append(self._logprobs(self.generated[before:], delta.logprobs))
         if self._stops and self._stops.matched is not None:
             events.append(self._finish("stop", whole=True))
-        elif reason is not None and took_all:
+        elif reason is not None:
             whole = reason == "stop" and not ends_on_text
             events += self._last_events(whole=whole)
             events.append(self._finish(reason, whole=whole))
         return events
 
     def _read(self, token_ids: list[int]) -> list[Event]:
-        if self._stops is None and (self._budget is None or not self._parser.in_reasoning):
+        if self._stops is None:
             self.generated += token_ids
             return self._pass_on(self._parser.feed(token_ids))
         events: list[Event] = []
         for token_id in token_ids:
-            if self.out_of_thinking_budget or (self._stops and self._stops.matched is not None):
+            if self._stops.matched is not None:
                 break
             self.generated.append(token_id)
             events += self._pass_on(self._parser.feed((token_id,)))

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray.serve.exceptions import BackPressureError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from guiderail.deployments import messages
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S
 from guiderail.deployments.ingress.pools import Pools
 from guiderail.deployments.messages import Admitted, Declined, Delta, EngineRequest, Refusal
-from guiderail.errors import RequestError
+from guiderail.errors import ENGINES_LOST, RequestError
 
-# The router offers the idlest replicas first, so when this many are full, all are.
+# After the first full replica the router offers the idlest, so when this many are full, all are.
 _FULL_REPLICAS_TRIED = 3
+_MOST_LOSSES_AT_ADMISSION = 2
 
 
 class PoolDown(Exception):
@@ -28,6 +29,11 @@ class StalePrompt(Exception):
 
 class LegLost(Exception):
     """The replica died, stopped or fell silent before the turn ended."""
+
+
+def engines_lost(count: int) -> RequestError:
+    message = f"{count} engines failed while they served this request"
+    return RequestError(message, code=ENGINES_LOST, status=500)
 
 
 class Leg:
@@ -55,6 +61,7 @@ class Leg:
         A node that loses power closes no connection. A live engine sends empty deltas.
         """
         loop = asyncio.get_running_loop()
+        timer: asyncio.Handle
 
         def check() -> None:
             nonlocal timer
@@ -95,9 +102,16 @@ class LegFinder:
     async def _start(self, payload: bytes, *, resumed: bool) -> Leg:
         may_fall_back = self.has_other_arm and not resumed
         declined: dict[str, str] = {}
+        losses = 0
         while True:
+            affinity = None if "full" in declined.values() else self.affinity
+            replies = self.pools.generate(self.model, payload, affinity, {*declined, *self.failed})
             try:
-                reply = await self._ask(payload, {*declined, *self.failed}, may_fall_back)
+                reply = await self._first_reply(replies, may_fall_back)
+            except LegLost:
+                if (losses := losses + 1) == _MOST_LOSSES_AT_ADMISSION:
+                    raise engines_lost(losses) from None
+                reply = None
             except BackPressureError:
                 if not resumed:
                     raise self._overloaded() from None
@@ -118,18 +132,17 @@ class LegFinder:
                 raise PoolDown
             await asyncio.sleep(RETRY_PAUSE_S)
 
-    async def _ask(
-        self, payload: bytes, avoid: set[str], may_fall_back: bool
-    ) -> Leg | Declined | None:
-        """None when no replica answered."""
-        replies = self.pools.generate(self.model, payload, self.affinity, avoid)
+    async def _first_reply(self, replies: Any, may_fall_back: bool) -> Leg | Declined | None:
+        """None when no replica took the request. Raises LegLost if one took it and died."""
         try:
             async with asyncio.timeout(self.silence_s):
                 first = self._unless_down(replies) if may_fall_back else anext(replies)
                 reply = messages.engine_replies.decode(await first)
-        except (TimeoutError, StopAsyncIteration, *REPLICA_LOST):
+        except (TimeoutError, DeploymentUnavailableError):
             replies.cancel()
             return None
+        except (StopAsyncIteration, *REPLICA_LOST) as loss:
+            raise LegLost(type(loss).__name__) from None
         except BaseException:
             replies.cancel()
             raise

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from ray import serve
 
+from guiderail import limits
 from guiderail.deployments import messages
 from guiderail.deployments.calls import RETRY_PAUSE_S, call_with_retry
 from guiderail.deployments.catalog import Catalog
@@ -26,14 +27,16 @@ from guiderail.deployments.messages import (
     PrepareRequest,
     Refusal,
     Sampling,
+    ThinkingBudget,
 )
 from guiderail.deployments.preparation import check_token_ids
 from guiderail.deployments.settings import FRONT_APP, FrontSettings
-from guiderail.errors import RequestError
+from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.family import Family
 
-# Time for a compile, its looser second try, and the replacement of a lost replica.
-_PREPARE_SLACK_S = 180
+# Beyond a compile and its looser second try.
+_PREPARE_SLACK_S = 30
 
 
 class ClusterPipeline:
@@ -157,21 +160,29 @@ class ClusterPipeline:
         model = entry.model
         family = await self._catalog.family(model)
         settings = self._catalog.models[model]
-        budgets = (generation.thinking_budget, settings.max_thinking_tokens)
-        budget = min((tokens for tokens in budgets if tokens is not None), default=None)
         waits = settings.wake_timeout_s, self.settings.silent_engine_timeout_s
         new_finder = partial(LegFinder, self._pools, model, conversation, *waits, has_other_arm)
         turns: list[Turn] = []
+        copied = 0
         for prompt in generation.prompts:
-            prepared = await self._prepare(PrepareRequest(entry.request_id, model, prompt))
+            try:
+                prepared = await self._prepare(PrepareRequest(entry.request_id, model, prompt))
+            except RequestError as error:
+                raise StalePrompt if error.code == NOT_LOADED else error from None
             if prepared.table_digest != family.vocabulary.table.digest:
                 raise StalePrompt
             if prepared.constraint:
                 entry.constraint = prepared.constraint.type.value
+            copied += generation.n * (len(prepared.prompt) + sum(map(len, prepared.images)))
+            limits.enforce(copied, limits.BYTES_OF_ALL_CHOICES, "bytes of ids and images", "n")
+            budget = _budget(
+                family, prompt, generation.thinking_budget, settings.max_thinking_tokens
+            )
             for sample in range(generation.n):
                 sampling = _for_sample(generation.sampling, sample)
-                request = EngineRequest(f"{entry.request_id}-{len(turns)}", prepared, sampling)
-                choice = Choice(family, prompt, generation.stop, budget, sampling)
+                turn_id = f"{entry.request_id}-{len(turns)}"
+                request = EngineRequest(turn_id, prepared, sampling, thinking_budget=budget)
+                choice = Choice(family, prompt, generation.stop, sampling)
                 turns.append(Turn(request, choice, new_finder()))
         run = EngineRun(entry.request_id, model, turns, generation.n)
         await run.admission()
@@ -188,6 +199,15 @@ class ClusterPipeline:
     def _patience_s(self, model: str) -> float:
         settings = self.settings.models.get(model)
         return settings.wake_timeout_s if settings else 0
+
+
+def _budget(
+    family: Family, prompt: Conversation | PlainPrompt, *ceilings: int | None
+) -> ThinkingBudget | None:
+    tokens = min((most for most in ceilings if most is not None), default=None)
+    if tokens is None or not isinstance(prompt, Conversation) or not family.thinks(prompt):
+        return None
+    return ThinkingBudget(tokens, prompt.terms())
 
 
 def _for_sample(sampling: Sampling, sample: int) -> Sampling:

@@ -30,7 +30,9 @@ class Pools:
         self._counted_at = -_COUNTS_FRESH_S
         self._counting: asyncio.Task[None] | None = None
 
-    def generate(self, model: str, payload: bytes, affinity: str, avoid: Collection[str]) -> Any:
+    def generate(
+        self, model: str, payload: bytes, affinity: str | None, avoid: Collection[str]
+    ) -> Any:
         if model not in self._generators:
             self._generators[model] = _handle(model).options(
                 method_name="generate",

@@ -40,7 +40,7 @@ class EngineRun:
     def usage(self) -> Usage:
         return Usage(
             prompt_tokens=sum(turn.prompt_tokens for turn in self._one_turn_per_prompt),
-            cached_tokens=sum(turn.cached_tokens or 0 for turn in self._one_turn_per_prompt),
+            cached_tokens=sum(turn.cached_tokens for turn in self._one_turn_per_prompt),
             completion_tokens=sum(turn.choice.completion_tokens for turn in self.turns),
             reasoning_tokens=sum(turn.choice.reasoning_tokens for turn in self.turns),
         )

@@ -35,10 +35,11 @@ spec:
               replicas:
                 max: 2
               max_queued: 128
+              wake_timeout_s: 1800.0
           keys_required: true
         autoscaling_config:
-          min_replicas: 1
-          max_replicas: 1
+          min_replicas: 2
+          max_replicas: 8
           target_ongoing_requests: 128
           upscale_delay_s: 10
           downscale_delay_s: 300
@@ -70,10 +71,11 @@ spec:
               replicas:
                 max: 2
               max_queued: 128
+              wake_timeout_s: 1800.0
           keys_required: true
         autoscaling_config:
-          min_replicas: 1
-          max_replicas: 1
+          min_replicas: 2
+          max_replicas: 8
           target_ongoing_requests: 4
           upscale_delay_s: 10
           downscale_delay_s: 300
@@ -105,6 +107,7 @@ spec:
               replicas:
                 max: 2
               max_queued: 128
+              wake_timeout_s: 1800.0
           keys_required: true
         autoscaling_config:
           min_replicas: 1
@@ -285,8 +288,8 @@ spec:
               sizeLimit: 1Gi
     workerGroupSpecs:
     - groupName: front
-      minReplicas: 1
-      maxReplicas: 2
+      minReplicas: 2
+      maxReplicas: 6
       rayStartParams:
         num-cpus: '4'
       template:

@@ -37,6 +37,7 @@ spec:
               replicas:
                 max: 2
               max_queued: 128
+              wake_timeout_s: 1800.0
             kimi-k3:
               source: moonshotai/Kimi-K3
               family: kimi_k3
@@ -66,8 +67,8 @@ spec:
               kimi-k3: 10.0
           keys_required: true
         autoscaling_config:
-          min_replicas: 1
-          max_replicas: 1
+          min_replicas: 2
+          max_replicas: 8
           target_ongoing_requests: 128
           upscale_delay_s: 10
           downscale_delay_s: 300
@@ -101,6 +102,7 @@ spec:
               replicas:
                 max: 2
               max_queued: 128
+              wake_timeout_s: 1800.0
             kimi-k3:
               source: moonshotai/Kimi-K3
               family: kimi_k3
@@ -130,8 +132,8 @@ spec:
               kimi-k3: 10.0
           keys_required: true
         autoscaling_config:
-          min_replicas: 1
-          max_replicas: 1
+          min_replicas: 2
+          max_replicas: 8
           target_ongoing_requests: 4
           upscale_delay_s: 10
           downscale_delay_s: 300
@@ -165,6 +167,7 @@ spec:
               replicas:
                 max: 2
               max_queued: 128
+              wake_timeout_s: 1800.0
             kimi-k3:
               source: moonshotai/Kimi-K3
               family: kimi_k3
@@ -440,8 +443,8 @@ spec:
               sizeLimit: 1Gi
     workerGroupSpecs:
     - groupName: front
-      minReplicas: 1
-      maxReplicas: 2
+      minReplicas: 2
+      maxReplicas: 6
       rayStartParams:
         num-cpus: '4'
       template:

@@ -38,8 +38,8 @@ spec:
               wake_timeout_s: 3600.0
           keys_required: true
         autoscaling_config:
-          min_replicas: 1
-          max_replicas: 1
+          min_replicas: 2
+          max_replicas: 8
           target_ongoing_requests: 128
           upscale_delay_s: 10
           downscale_delay_s: 300
@@ -74,8 +74,8 @@ spec:
               wake_timeout_s: 3600.0
           keys_required: true
         autoscaling_config:
-          min_replicas: 1
-          max_replicas: 1
+          min_replicas: 2
+          max_replicas: 8
           target_ongoing_requests: 4
           upscale_delay_s: 10
           downscale_delay_s: 300
@@ -304,8 +304,8 @@ spec:
               sizeLimit: 1Gi
     workerGroupSpecs:
     - groupName: front
-      minReplicas: 1
-      maxReplicas: 2
+      minReplicas: 2
+      maxReplicas: 6
       rayStartParams:
         num-cpus: '4'
       template:

@@ -12,7 +12,7 @@ from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
 from guiderail.parsers.events import CallArguments, Reasoning, Text
 from guiderail.parsers.registry import load_family
-from tests.support.model_files import glm_files, k3_files
+from tests.support.model_files import glm_files
 
 UNIQUE = {"type": "array", "uniqueItems": True}
 SCHEMA = {"type": "object", "properties": {"note": {"type": "string"}, "ids": UNIQUE}}
@@ -95,22 +95,6 @@ def test_a_clients_stop_token_is_counted_but_not_shown(glm):
     events = play(glm, choice, "</think>Done.")
     assert (joined(events, Text), events[-1]) == ("Done", Finish("stop"))
     assert choice.generated[-1] == full_stop
-
-
-@pytest.mark.parametrize(
-    ("files", "close"), [(glm_files, "</think>"), (k3_files, "<|close|>think<|sep|>")]
-)
-def test_the_thinking_budget_is_exact_and_ends_with_the_whole_marker(files, close):
-    family = load_family(str(files()))
-    thoughts = family.vocabulary.encode_text("one two three four five six")
-    choice = Choice(family, CHAT, thinking_budget=3)
-    events = choice.feed(Delta(thoughts, "length"))
-    assert choice.out_of_thinking_budget and not choice.finished
-    events += choice.close_reasoning(None)
-    assert joined(events, Reasoning) == "one two three"
-    assert choice.reasoning_tokens == 3
-    assert choice.generated == thoughts[:3] + family.vocabulary.encode_markup(close)
-    assert not choice.out_of_thinking_budget
 
 
 def test_a_call_that_the_grammar_could_not_hold_to_its_schema_is_reported(glm):

@@ -14,7 +14,7 @@ from guiderail.deployments.ingress.api.keys import ANONYMOUS, KeyRing
 from guiderail.deployments.ingress.dialects.encoding import to_json
 from guiderail.deployments.ingress.dialects.error_shapes import anthropic_error, openai_error
 from guiderail.deployments.ingress.generation import Caller
-from guiderail.errors import RequestError
+from guiderail.errors import ENGINES_LOST, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +105,8 @@ def _error_response(
     anthropic = path.startswith("/v1/messages") or b"anthropic-version" in headers
     document = anthropic_error(error) if anthropic else openai_error(error)
     response = json_response(document, error.status)
+    if error.code == ENGINES_LOST:
+        response.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's SDKs obey it
     if isinstance(failure, HTTPException):
         response.headers.update(failure.headers or {})
     return response
