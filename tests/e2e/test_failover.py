@@ -1,6 +1,7 @@
 import json
 import signal
 
+import httpx
 import jsonschema
 import psutil
 import pytest
@@ -10,12 +11,14 @@ from tests.support.traffic import (
     Stream,
     answer,
     body,
+    endless,
     function,
     get,
     in_flight,
     loads,
     metric,
     numbered_list,
+    post,
     wait_until,
 )
 
@@ -130,3 +133,33 @@ def test_losing_a_front_replica_fails_no_request(cluster, deployment):
     streams += [unseen_grammar(number) for number in range(4, 8)]
     for number, stream in enumerate(streams):
         assert stream.finished().content.startswith(f"{deployment}{number}")
+
+
+def test_a_client_that_stops_reading_loses_its_places(cluster):
+    request = endless("tiny-glm", n=8, logprobs=True, top_logprobs=20, stream=True, max_tokens=8000)
+    headers = {"Authorization": f"Bearer {cluster.api_key}", "x-request-id": "not-reading"}
+    url = f"{cluster.url}/v1/chat/completions"
+    with httpx.stream("POST", url, json=request, headers=headers, trust_env=False) as response:
+        assert response.status_code == 200
+        wait_until(lambda: in_flight(cluster, "tiny-glm") == 0)
+        wait_until(lambda: "Request not-reading: cancelled" in cluster.logs(), 10)
+
+
+@pytest.mark.slow
+def test_a_request_that_kills_engines_does_not_take_the_pool_down(cluster):
+    original, config = cluster.config, cluster.config
+    config["models"]["fragile"] = {
+        "source": config["models"]["tiny-glm"]["source"],
+        "replicas": {"min": 3},
+        "engine": {"logits_processors": ["tests.support.probe_processor:Probe"]},
+    }
+    cluster.apply(config)
+    try:
+        before = engines(cluster, "fragile")
+        failure = post(cluster, body("fragile", custom_params={"crash": True}))
+        assert (failure.status_code, failure.json()["error"]["code"]) == (500, "engines_lost")
+        assert failure.headers["x-should-retry"] == "false"
+        assert answer(cluster, body("fragile"))["choices"]
+        wait_until(lambda: len(before.keys() & engines(cluster, "fragile").keys()) == 1, 30)
+    finally:
+        cluster.apply(original)

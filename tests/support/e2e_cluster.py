@@ -14,6 +14,7 @@ def e2e_config():
     return {
         "ingress": {"replicas": {"min": 2}},
         "silent_engine_timeout_s": 10,
+        "slow_reader_timeout_s": 5,
         "models": {
             "smollm2": {"source": SMOLLM2},
             "tiny-glm": {"source": str(tiny_glm()), "replicas": {"min": 2}},
