@@ -46,6 +46,9 @@ SERVE_ENVIRONMENT = {
     # A buffered line would reach the log only a thousand requests later.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "2",
+    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": (
+        "guiderail.cluster.controller_hook.stop_unplaced_replicas_at_once"
+    ),
     # vLLM's processes must not keep their GPUs after their replica is killed.
     "RAY_process_group_cleanup_enabled": "1",
     # At Ray's default of 15, any busy process on the node starves the replicas.

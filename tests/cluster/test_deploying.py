@@ -83,6 +83,7 @@ def test_a_model_without_room_says_what_it_needs(cluster):
     assert result.returncode == 1
     assert "is waiting for 1 CPU on one node labelled rack=seven" in result.stderr
     assert deployed(cluster)["guiderail"] == front
+    assert "model-picky: removed" in cluster.apply(ASLEEP, "--timeout", 60).stdout
 
 
 def test_an_engine_that_fails_to_start_is_taken_back(cluster):

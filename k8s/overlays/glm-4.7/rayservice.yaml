@@ -223,6 +223,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: guiderail.cluster.controller_hook.stop_unplaced_replicas_at_once
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
@@ -318,6 +320,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: guiderail.cluster.controller_hook.stop_unplaced_replicas_at_once
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
@@ -426,6 +430,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: guiderail.cluster.controller_hook.stop_unplaced_replicas_at_once
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
