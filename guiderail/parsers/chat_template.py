@@ -168,7 +168,7 @@ class ChatTemplate:
             for call in message.tool_calls
         ]
         optional = {
-            "reasoning_content": reasoning,
+            "reasoning_content": reasoning or None,
             "tool_calls": calls or None,
             "tool_call_id": message.tool_call_id,
             "name": message.name,

@@ -46,6 +46,7 @@ class Message(msgspec.Struct, frozen=True, array_like=True):
     role: Role
     content: tuple[str | Image, ...] = ()
     reasoning: str | None = None
+    """None: not said, so it may stand inline in the content. Empty: there was none."""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None

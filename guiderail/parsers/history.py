@@ -1,12 +1,12 @@
 """Readings of a conversation that every family's prompt needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from msgspec.structs import replace
 
 from guiderail.errors import RequestError
-from guiderail.parsers.conversation import Image, Message, ToolCall
+from guiderail.parsers.conversation import Image, Message
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -38,29 +38,62 @@ def text_of(message: Message) -> str:
 def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
     """No format shows call ids, so only its position tells which call a result answers.
 
-    A run of results whose ids all match calls is sorted and named after them. Any other run stays
-    as it was sent.
+    A run of results whose ids all match earlier calls is sorted and named after them. Any other run
+    stays as it was sent.
     """
     ordered: list[Message] = []
-    calls: Sequence[ToolCall] = ()
-    for role, group in groupby(messages, key=lambda message: message.role):
-        run = list(group)
-        if role == "assistant":
-            calls = run[-1].tool_calls
-        ordered += _paired(run, calls) if role == "tool" else run
+    calls = _EarlierCalls()
+    for role, group in groupby(_whole_turns(messages), key=lambda message: message.role):
+        if role == "tool":
+            ordered += calls.paired(list(group))
+            continue
+        for message in group:
+            calls.add(message)
+            ordered.append(message)
     return ordered
 
 
-def _paired(results: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
-    # Some providers give parallel calls one id; the results then take them in turn.
-    positions: dict[str | None, list[int]] = {}
-    for position in reversed(range(len(calls))):
-        positions.setdefault(calls[position].id, []).append(position)
-    placed = []
-    for result in results:
-        candidates = positions.get(result.tool_call_id)
-        if candidates is None:
+def _whole_turns(messages: Sequence[Message]) -> Iterator[Message]:
+    """Clients may store one turn as several messages: its reasoning, its text, each call."""
+    for (role, name), group in groupby(messages, key=lambda message: (message.role, message.name)):
+        run = list(group)
+        if role != "assistant" or len(run) == 1 or not any(map(_is_part_of_turn, run)):
+            yield from run
+            continue
+        thoughts = [message.reasoning for message in run if message.reasoning is not None]
+        yield Message(
+            role,
+            tuple(part for message in run for part in message.content),
+            "".join(thoughts) if thoughts else None,
+            tuple(call for message in run for call in message.tool_calls),
+            name=name,
+        )
+
+
+def _is_part_of_turn(message: Message) -> bool:
+    return bool(message.tool_calls or (message.reasoning and not any(message.content)))
+
+
+class _EarlierCalls:
+    """Providers reuse ids: the latest turn's count, and its results take equal ones in turn."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._positions: dict[str | None, list[int]] = {}
+
+    def add(self, message: Message) -> None:
+        positions: dict[str | None, list[int]] = {}
+        for position, call in reversed(list(enumerate(message.tool_calls, len(self._names)))):
+            positions.setdefault(call.id, []).append(position)
+        self._positions |= positions
+        self._names += (call.name for call in message.tool_calls)
+
+    def paired(self, results: list[Message]) -> list[Message]:
+        if any(result.tool_call_id not in self._positions for result in results):
             return results
-        placed.append((candidates.pop() if len(candidates) > 1 else candidates[0], result))
-    placed.sort(key=lambda pair: pair[0])
-    return [replace(result, name=calls[position].name) for position, result in placed]
+        placed = []
+        for result in results:
+            candidates = self._positions[result.tool_call_id]
+            placed.append((candidates.pop() if len(candidates) > 1 else candidates[0], result))
+        placed.sort(key=lambda pair: pair[0])
+        return [replace(result, name=self._names[position]) for position, result in placed]

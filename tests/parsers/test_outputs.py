@@ -247,6 +247,15 @@ CALL = '«tools»«call tool="save" index="1"»'
         ("Hm.«/thinkYes, it is.", "Hm.", "Yes, it is.", None),
         ("Hm.«/»«response»Yes.«/»«/»", "Hm.", "Yes.", None),
         ("Hm.«/think»Yes.«/message»", "Hm.", "Yes.", None),
+        ("Hm.«/Here it is: 42.«/response»«/message»", "Hm.", "Here it is: 42.", None),
+        ("Hm.«/yes", "Hm.", "yes", None),
+        ("Hm.«/yes«/response»", "Hm.", "yes", None),
+        ("«response»The « token starts one.«/response»", "", "The  token starts one.", None),
+        ("«response»A «call me» b «tools are«/json is", "", "A call me b tools arejson is", None),
+        ("«response»Use «message queues" + " a" * 40, "", "Use message queues" + " a" * 40, None),
+        ('Hm.«/thought»«final kind="a"»Yes.«/resp', "Hm.", "Yes.", None),
+        ("«response»Yes.«tools»«call to", "", "Yes.", None),
+        (CALL + '«argument key="text" type="string"»a«/ b«/argument»', "", "", '{"text": "a b"}'),
         (CALL + '«argument key="size" type="number"»1«/»«/»«/»', "", "", '{"size": 1}'),
         (CALL + '«argument key="size" type="number"»few«/call»', "", "", '{"size": "few"}'),
         (CALL + '«argument key="size" type="number"1«/argument', "", "", '{"size": 1}'),
@@ -259,6 +268,20 @@ def test_k3_deviations(output, reasoning, content, arguments):
     turn = read(k3_files, asking(SAVE, thinking=True), xtml(output))
     assert (turn.reasoning, turn.content) == (reasoning, content)
     assert turn.calls == ([("save", arguments)] if arguments else [])
+
+
+@pytest.mark.parametrize(
+    ("call", "argument"),
+    [
+        ('call  tool="save"  index="1" ', 'argument  key="text"\ntype="string"'),
+        ("call tool=save index=1", "argument key=text type=string"),
+        ("call\ntool = 'save'", "argument type='string' key='text'"),
+        (' call index="1", tool="save', 'argument key="text"type="string"'),
+    ],
+)
+def test_a_slip_in_k3s_attributes_loses_no_call(call, argument):
+    turn = read(k3_files, asking(SAVE), xtml(f"«tools»«{call}»«{argument}»1«/argument»«/call»"))
+    assert (turn.content, turn.parsed_calls) == ("", [("save", {"text": "1"})])
 
 
 @pytest.mark.parametrize("spelled", ["<|open|>", "<|sep|>"])

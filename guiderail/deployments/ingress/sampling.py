@@ -37,6 +37,19 @@ UNSUPPORTED: Neutral = {
     "return_tokens_as_token_ids": (False,),
     "lora_path": ("",),
     "cache_salt": ("",),
+    "extra_key": ("",),
+    "sampling_params": ({},),
+    "session_params": ({},),
+    "input_ids": ([],),
+    "image_data": ([],),
+    "previous_input_messages": ([],),
+    "mm_payload": (),
+    "media_io_kwargs": ({},),
+    "return_logprob": (False,),
+    "return_hidden_states": (False,),
+    "return_routed_experts": (False,),
+    "return_prompt_text": (False,),
+    "return_token_offsets": (False,),
 }
 
 
@@ -56,9 +69,11 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     max_tokens: int | None = None
     max_new_tokens: int | None = None
     min_tokens: int | None = None
+    min_new_tokens: int | None = None
     n: int | None = None
     best_of: int | None = None
     seed: int | None = None
+    sampling_seed: int | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
     logit_bias: dict[str, float] | None = None
@@ -73,6 +88,8 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
 Options = TypeVar("Options", bound=SamplingOptions)
 
 _TOKEN_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
+_TOKEN_MINIMUMS = ("min_tokens", "min_new_tokens")
+_SEEDS = ("seed", "sampling_seed")
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
     "top_p": (0, 1),
@@ -82,9 +99,9 @@ _RANGES: dict[str, tuple[float, float]] = {
     "presence_penalty": (-2, 2),
     "repetition_penalty": (0.01, 10),
     **dict.fromkeys(_TOKEN_LIMITS, (1, INT32_MAX)),
-    "min_tokens": (0, INT32_MAX),
+    **dict.fromkeys(_TOKEN_MINIMUMS, (0, INT32_MAX)),
     "n": (1, limits.N),
-    "seed": (_INT64[0], _INT64[-1]),
+    **dict.fromkeys(_SEEDS, (_INT64[0], _INT64[-1])),
     "logprobs": (0, limits.TOP_LOGPROBS),
     "top_logprobs": (0, limits.TOP_LOGPROBS),
 }
@@ -102,10 +119,12 @@ def normalise(options: Options) -> Options:
         changes["top_p"] = _LEAST_TOP_P
     if options.top_k is not None and (options.top_k == -1 or options.top_k > INT32_MAX):
         changes["top_k"] = 0
-    if options.seed == -1:
-        changes["seed"] = None
-    elif options.seed is not None and 2**63 <= options.seed < 2**64:
-        changes["seed"] = options.seed - 2**63
+    for name in _SEEDS:
+        seed = getattr(options, name)
+        if seed == -1:
+            changes[name] = None
+        elif seed is not None and 2**63 <= seed < 2**64:
+            changes[name] = seed - 2**63
     for name in _TOKEN_LIMITS:
         if (getattr(options, name) or 0) > INT32_MAX:
             changes[name] = INT32_MAX
@@ -122,8 +141,9 @@ def verify(options: SamplingOptions) -> None:
         value = getattr(options, name)
         if value is not None and not least <= value <= most:
             raise invalid(name, f"must be from {least:,} to {most:,}, not {quoted(value)}")
-    if (options.min_tokens or 0) > (_max_tokens(options) or INT32_MAX):
-        raise invalid("min_tokens", "must not be above the limit on output tokens")
+    for name in _TOKEN_MINIMUMS:
+        if (getattr(options, name) or 0) > (_max_tokens(options) or INT32_MAX):
+            raise invalid(name, "must not be above the limit on output tokens")
     if options.best_of not in (None, 1, options.n):
         raise unsupported("best_of")
     _verify_logit_bias(options.logit_bias or {})
@@ -147,7 +167,7 @@ def settle(sent: SamplingOptions) -> tuple[Sampling, tuple[str, ...]]:
     biases = {int(token): bias for token, bias in (options.logit_bias or {}).items()}
     sampling = Sampling(
         max_tokens=_max_tokens(options),
-        min_tokens=options.min_tokens or 0,
+        min_tokens=options.min_tokens or options.min_new_tokens or 0,
         temperature=options.temperature,
         top_p=options.top_p,
         top_k=options.top_k,
@@ -155,7 +175,7 @@ def settle(sent: SamplingOptions) -> tuple[Sampling, tuple[str, ...]]:
         repetition_penalty=options.repetition_penalty,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
-        seed=options.seed,
+        seed=first_set(options.seed, options.sampling_seed),
         logprobs=_alternatives(options),
         logit_bias=biases or None,
         ignore_eos=bool(options.ignore_eos),

@@ -1,21 +1,17 @@
 """Reads K3's turn: the elements think, response and tools, the last with calls and arguments."""
 
-import re
 from collections.abc import Callable
 
 from guiderail.parsers.call_writer import CallWriter
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.events import Reasoning, Text
 from guiderail.parsers.json_text import ObjectScanner
+from guiderail.parsers.kimi_k3 import tags
 from guiderail.parsers.kimi_k3.xtml import CLOSE, OPEN, SEP, unescape_attribute
 from guiderail.parsers.token_parser import Channel, TokenParser
 from guiderail.parsers.vocabulary import Vocabulary
 
-_ATTRIBUTE = re.compile(r' (\w+)="([^"]*)"')
-_NAME = re.compile("think|response|tools|call|argument|json|message")
-_TAG = re.compile(rf"({_NAME.pattern})((?:{_ATTRIBUTE.pattern})*)")
-_WITH_ATTRIBUTES = ("call ", "argument ", "json ", "message ")
-_LONGEST_UNKNOWN_TAG = 64
+_IN_CALLS = ("tools", "call", "argument", "json", "refused")
 _TYPES = {
     name: frozenset({name})
     for name in ("string", "number", "integer", "boolean", "null", "object", "array")
@@ -84,7 +80,10 @@ class K3Parser(TokenParser):
         elif marker not in self._own_markers:
             self.reasoning_tokens += self._counting
         elif self._marker:
-            self._end_tag()
+            if tags.is_tag(self._tag, separated=marker == SEP):
+                self._end_tag()
+            else:
+                self._end_as_prose()
             if marker != SEP:
                 self._on_marker(marker)
         else:
@@ -100,36 +99,51 @@ class K3Parser(TokenParser):
     def _tag_text(self, text: str) -> None:
         tag = self._tag = self._tag + text
         self.in_reasoning &= "think".startswith(tag)
-        if self._marker == OPEN and tag.startswith(_WITH_ATTRIBUTES):
+        name = tags.NAME.match(tag)
+        if self._marker == OPEN and tags.has_attributes(tag):
             self._on_text = self._attributes.append
-            return
-        name = _NAME.match(tag)
-        # Prose has begun without the tag's `<|sep|>`, or with one spelled in ordinary tokens.
-        if name and (rest := tag[name.end() :]) and (rest == SEP or not SEP.startswith(rest)):
-            self._tag, prose = name[0], rest.removeprefix(SEP)
-        elif len(tag) > _LONGEST_UNKNOWN_TAG:
-            self._tag, prose = "", tag
-        else:
-            return
-        self._end_tag()
-        if prose:
-            self.reasoning_tokens += self._counting
-            self._on_text(prose)
+        elif name and self._prose_follows(name[0], rest := tag[name.end() :]):
+            self._tag = name[0]
+            self._end_tag()
+            if prose := rest.removeprefix(SEP):
+                self.reasoning_tokens += self._counting
+                self._on_text(prose)
+        elif not tags.may_become_tag(tag):
+            self._end_as_prose()
 
-    def _end_tag(self) -> None:
+    def _prose_follows(self, name: str, rest: str) -> bool:
+        """Whether the tag has ended without its `<|sep|>`, or with one in ordinary tokens."""
+        if rest.startswith(SEP):
+            return True
+        if SEP.startswith(rest):
+            return False
+        if name in ("think", "response"):
+            return True
+        # The other names are everyday words, so they count only where they close something.
+        closes = self._marker == CLOSE and (name == "message" or self._element in _IN_CALLS)
+        return closes and not rest[0].islower()
+
+    def _take_tag(self) -> tuple[str, str]:
         marker, tag = self._marker, self._tag + "".join(self._attributes)
         self._marker, self._tag, self._attributes, self._on_text = "", "", [], self._body
-        found = _TAG.match(tag)
-        name = found[1] if found else ""
         if self._element == "think":
             self._enter("", self._answer.write)
+        return marker, tag
+
+    def _end_as_prose(self) -> None:
+        """The marker was a stray one. It ends reasoning, and what follows it is kept."""
+        _, text = self._take_tag()
+        self._on_text(text)
+
+    def _end_tag(self) -> None:
+        marker, tag = self._take_tag()
+        name, attributes, value = tags.read_tag(tag)
         if marker == CLOSE:
             self._close(name or self._element)
-        elif found:
-            self._open(name, dict(_ATTRIBUTE.findall(found[2])))
+        elif name:
+            self._open(name, attributes)
             # A value that follows its attributes without a `<|sep|>` is still the value.
-            value = tag[found.end() :].removeprefix(SEP)
-            if value.strip() and self._element in ("argument", "json"):
+            if attributes and value.strip() and self._element in ("argument", "json"):
                 self._on_text(value)
 
     def _open(self, name: str, attributes: dict[str, str]) -> None:
@@ -254,6 +268,8 @@ class K3Parser(TokenParser):
             self._answer.keep_blanks()
         elif not self._marker:
             self._release_held()
+        elif not tags.is_tag(self._tag, separated=cut):
+            self._end_as_prose()
         if cut:
             self._calls.abandon()
         else:

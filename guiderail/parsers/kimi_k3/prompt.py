@@ -110,8 +110,8 @@ class _MessageWriter(XtmlWriter):
         if self._results <= len(self._last_calls):
             return self._last_calls[self._results - 1].name
         raise RequestError(
-            f"The tool result with the id {result.tool_call_id!r} answers no call of the assistant "
-            "message before it, and has no name. This model must be told which tool it is from",
+            f"The tool result with the id {result.tool_call_id!r} answers no call before it, and "
+            "has no name. This model must be told which tool it is from",
             param="messages",
         )
 

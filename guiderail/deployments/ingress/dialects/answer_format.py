@@ -46,6 +46,7 @@ class GenerationOptions(SamplingOptions, kw_only=True):
     json_schema: str | Json | bool | None = None
     regex: str | None = None
     ebnf: str | None = None
+    grammar: str | None = None
     structural_tag: str | Json | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | Json | None = None
@@ -63,7 +64,7 @@ class _NamedSchema(msgspec.Struct):
 
 
 class _Format(msgspec.Struct):
-    type: str = "text"
+    type: str | None = None
     json_schema: _NamedSchema | None = None
     schema: Json | bool | None = None
 
@@ -86,6 +87,12 @@ def answer_format(
     return answers[0] if answers else None
 
 
+def format_type(sent: Json) -> Any:
+    """A response format without a type is what its other fields make it."""
+    has_schema = first_set(sent.get("json_schema"), sent.get("schema")) is not None
+    return sent.get("type") or ("json_schema" if has_schema else "text")
+
+
 def _from_fields(options: GenerationOptions) -> Iterator[AnswerFormat]:
     outputs = options.structured_outputs or StructuredOutputs()
     for name in ("whitespace_pattern", "disable_additional_properties"):
@@ -96,6 +103,7 @@ def _from_fields(options: GenerationOptions) -> Iterator[AnswerFormat]:
         (ConstraintType.JSON_SCHEMA, "json_schema", options.json_schema),
         (ConstraintType.REGEX, "regex", options.regex),
         (ConstraintType.EBNF, "ebnf", options.ebnf),
+        (ConstraintType.EBNF, "grammar", options.grammar),
         (ConstraintType.STRUCTURAL_TAG, "structural_tag", options.structural_tag),
         (ConstraintType.JSON_SCHEMA, "structured_outputs.json", outputs.json),
         (ConstraintType.JSON_SCHEMA, "structured_outputs.json_object", any_object),
@@ -123,7 +131,7 @@ def _from_response_format(sent: Json, param: str) -> AnswerFormat | None:
     """Chat wraps the schema in an object with its name; Responses and Messages do not."""
     form = read(sent, _Format, param)
     schema = first_set(form.json_schema.schema if form.json_schema else None, form.schema)
-    match form.type:
+    match format_type(sent):
         case "text":
             return None
         case "json_object" if schema is None:

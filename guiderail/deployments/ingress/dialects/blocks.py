@@ -37,6 +37,7 @@ class BlockEncoder(Encoder):
         self._open: Block | None = None
         self._calls: dict[int, Block] = {}
         self._unplaced_logprobs: list[Logprob] = []
+        self._held_text: list[str] = []
         self._streaming = False
         self._frames: list[bytes] = []
 
@@ -61,7 +62,9 @@ class BlockEncoder(Encoder):
                 if isinstance(event, Logprobs):
                     self._unplaced_logprobs += event.tokens
             for event in events:
-                if isinstance(event, Text):
+                if isinstance(event, Text) and self._open and self._open.kind == "call":
+                    self._held_text.append(event.text)
+                elif isinstance(event, Text):
                     self._grow(self._block_of("text"), event.text)
                 elif isinstance(event, Reasoning):
                     self._grow(self._block_of("reasoning"), event.text)
@@ -71,9 +74,17 @@ class BlockEncoder(Encoder):
                     self._calls[event.index] = self._begin("call", event.id, event.name)
                 elif isinstance(event, CallEnd):
                     self._end(complete=True)
+                    self._release_text()
                 elif isinstance(event, Finish):
                     self._finish = event
+                    self._release_text()
                     self._end(complete=self._in_prose() and event.reason != "length")
+
+    def _release_text(self) -> None:
+        """Text between a call's arguments comes after the call, as a block cannot be reopened."""
+        if self._held_text:
+            self._grow(self._block_of("text"), "".join(self._held_text))
+            self._held_text.clear()
 
     def _in_prose(self) -> bool:
         return self._open is not None and self._open.kind != "call"

@@ -40,6 +40,13 @@ def required(value: T | None, param: str) -> T:
     return value
 
 
+def part_text(text: str | msgspec.UnsetType | None, param: str) -> str:
+    """Null is no text. A part without the field has its text somewhere that we would not read."""
+    if text is msgspec.UNSET:
+        raise _missing(f"{param}.text")
+    return text or ""
+
+
 def first_set(*values: T | None) -> T | None:
     return next((value for value in values if value is not None), None)
 

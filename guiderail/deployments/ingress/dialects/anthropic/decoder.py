@@ -10,6 +10,7 @@ from guiderail.deployments.ingress.dialects.encoding import Decoded
 from guiderail.deployments.ingress.dialects.fields import (
     Neutral,
     invalid,
+    part_text,
     quoted,
     read,
     read_body,
@@ -49,8 +50,8 @@ AnthropicTool = Annotated[
 class ContentBlock(msgspec.Struct):
     """Of type `text`, `image`, `document`, `thinking`, `tool_use` or `tool_result`."""
 
-    type: str = "text"
-    text: str | None = None
+    type: str | None = None
+    text: str | msgspec.UnsetType | None = msgspec.UNSET
     source: Any = None
     title: str | None = None
     context: str | None = None
@@ -61,6 +62,7 @@ class ContentBlock(msgspec.Struct):
     input: Any = None
     tool_use_id: str | None = None
     content: Any = None
+    is_error: bool | None = None
     tool_name: str | None = None
 
 
@@ -70,7 +72,7 @@ class AnthropicMessage(msgspec.Struct):
 
 
 class AnthropicToolChoice(msgspec.Struct):
-    type: str = "auto"
+    type: str | None = None
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
@@ -158,16 +160,29 @@ def _user_turn(blocks: list[tuple[str, ContentBlock]], images: Images) -> list[M
     messages = []
     for path, block in blocks:
         if block.type == "tool_result":
-            content = block.content or ""
-            if not isinstance(content, str):
-                content = read(content, list[ContentBlock], f"{path}.content")
-            parts = _parts(_blocks(content, f"{path}.content"), images)
+            parts = _result(block, f"{path}.content", images)
             call_id = required(block.tool_use_id, f"{path}.tool_use_id")
             messages.append(Message("tool", parts, tool_call_id=call_id))
     said = [(path, block) for path, block in blocks if block.type != "tool_result"]
     if said or not messages:
         messages.append(Message("user", _parts(said, images)))
     return messages
+
+
+def _result(block: ContentBlock, param: str, images: Images) -> tuple[str | Image, ...]:
+    content = json_text(block.content) if isinstance(block.content, dict) else block.content or ""
+    if not isinstance(content, str):
+        content = read(content, list[ContentBlock], param)
+    parts = _parts(_blocks(content, param), images)
+    if not block.is_error:
+        return parts
+    # No model's format has a flag for a failure, so the text must say it.
+    first, *rest = parts
+    if not isinstance(first, str):
+        return ("Error", *parts)
+    if first[:5].lower() == "error":
+        return parts
+    return (f"Error: {first}" if first else "Error", *rest)
 
 
 def _assistant_turn(blocks: list[tuple[str, ContentBlock]], images: Images) -> Message:
@@ -181,7 +196,7 @@ def _assistant_turn(blocks: list[tuple[str, ContentBlock]], images: Images) -> M
             calls.append(ToolCall(block.id or "", required(block.name, f"{path}.name"), arguments))
         else:
             content.append(_part(block, path, images))
-    return Message("assistant", tuple(content), "".join(thoughts) or None, tuple(calls))
+    return Message("assistant", tuple(content), "".join(thoughts), tuple(calls))
 
 
 def _parts(blocks: list[tuple[str, ContentBlock]], images: Images) -> tuple[str | Image, ...]:
@@ -189,8 +204,8 @@ def _parts(blocks: list[tuple[str, ContentBlock]], images: Images) -> tuple[str 
 
 
 def _part(block: ContentBlock, param: str, images: Images) -> str | Image:
-    if block.type == "text":
-        return required(block.text, f"{param}.text")
+    if block.type in (None, "text"):
+        return part_text(block.text, param)
     if block.type == "tool_reference":
         return required(block.tool_name, f"{param}.tool_name")
     if block.type not in ("image", "document"):
@@ -224,6 +239,7 @@ def _offer(request: MessagesRequest) -> Offer:
     if isinstance(choice, str):
         choice = AnthropicToolChoice(choice)
     offer = partial(Offer, tools, parallel=not choice.disable_parallel_tool_use)
-    if choice.type == "tool":
+    kind = choice.type or ("tool" if choice.name else "auto")
+    if kind == "tool":
         return offer("required", named=required(choice.name, "tool_choice.name"))
-    return offer(choice_mode(choice.type, "tool_choice"))
+    return offer(choice_mode(kind, "tool_choice"))

@@ -12,6 +12,7 @@ from guiderail.deployments.ingress.dialects.fields import (
     Neutral,
     first_set,
     invalid,
+    part_text,
     quoted,
     read,
     read_body,
@@ -20,6 +21,7 @@ from guiderail.deployments.ingress.dialects.fields import (
 )
 from guiderail.deployments.ingress.dialects.images import Images
 from guiderail.deployments.ingress.dialects.json_text import Json, json_text
+from guiderail.deployments.ingress.dialects.packed_reasoning import unpack_reasoning
 from guiderail.deployments.ingress.dialects.thinking import TurnOptions
 from guiderail.deployments.ingress.dialects.tools import (
     Offer,
@@ -47,6 +49,7 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 
 ChatTool = Annotated[
     Json,
@@ -62,17 +65,24 @@ class ImageUrl(msgspec.Struct):
 
 
 class ChatPart(msgspec.Struct):
-    """Of type `text`, `image_url`, `refusal` or `thinking`."""
+    """Of type `text`, `image_url`, `refusal`, `thinking`, `reasoning` or `redacted_thinking`."""
 
-    type: str = "text"
-    text: str | None = None
+    type: str | None = None
+    text: str | msgspec.UnsetType | None = msgspec.UNSET
     image_url: str | ImageUrl | None = None
     refusal: str | None = None
     thinking: str | None = None
+    reasoning: str | None = None
+    signature: str | None = None
+
+
+class ReasoningDetail(msgspec.Struct):
+    text: str | None = None
+    summary: str | None = None
 
 
 class PastFunction(msgspec.Struct):
-    name: str
+    name: str | None = None
     arguments: Any = None
 
 
@@ -83,10 +93,12 @@ class PastCall(msgspec.Struct):
 
 class ChatMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[str | ChatPart] | None = None
+    content: str | list[str | ChatPart] | Json | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: list[ReasoningDetail] | None = None
+    thinking_blocks: list[ChatPart] | None = None
     refusal: str | None = None
     tool_calls: list[PastCall] | None = None
     function_call: PastFunction | None = None
@@ -108,11 +120,11 @@ class ChatRequest(TurnOptions, kw_only=True):
 
 
 class _Named(msgspec.Struct):
-    name: str
+    name: str | None = None
 
 
 class _ToolChoice(msgspec.Struct):
-    type: str = "function"
+    type: str | None = None
     name: str | None = None
     function: _Named | None = None
     allowed_tools: "_ToolChoice | None" = None
@@ -120,9 +132,8 @@ class _ToolChoice(msgspec.Struct):
     tools: "list[_ToolChoice] | None" = None
 
     def tool_name(self, param: str) -> str:
-        if self.function is not None:
-            return self.function.name
-        return required(self.name, f"{param}.function.name")
+        name = self.function.name if self.function else None
+        return required(first_set(name, self.name), f"{param}.function.name")
 
 
 def decode_chat(body: Json) -> Decoded:
@@ -166,31 +177,55 @@ def _message(sent: ChatMessage, param: str, images: Images) -> Message:
         raise unsupported(f"{param}.{name}", "continuing an assistant message")
 
     content: list[str | Image] = []
-    thoughts: list[str] = []
+    thoughts: list[ChatPart] = []
     parts = first_set(sent.content, sent.refusal) or []
+    if isinstance(sent.content, dict) and role == "tool":
+        parts = json_text(sent.content)
+    if isinstance(parts, dict):
+        raise invalid(f"{param}.content", "must be a string or a list of parts")
     for index, part in enumerate([parts] if isinstance(parts, str) else parts):
         if isinstance(part, str):
             content.append(part)
-        elif part.type == "thinking" and role == "assistant":
-            thoughts.append(part.thinking or "")
+        elif part.type in _THOUGHTS and role == "assistant":
+            thoughts.append(part)
         else:
             content.append(_part(part, f"{param}.content[{index}]", images))
 
     return Message(
         role,
         tuple(content),
-        reasoning=sent.reasoning_content or sent.reasoning or "".join(thoughts) or None,
-        tool_calls=tuple(map(_past_call, calls)),
+        reasoning=_reasoning(sent, thoughts),
+        tool_calls=tuple(
+            _past_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)
+        ),
         tool_call_id=sent.tool_call_id,
         name=sent.name or None,
         tools=_tools(sent.tools, f"{param}.tools"),
     )
 
 
+def _reasoning(sent: ChatMessage, thoughts: list[ChatPart]) -> str | None:
+    """Gateways send the same reasoning in several spellings, so only one is taken."""
+    details = sent.reasoning_details or ()
+    return (
+        sent.reasoning_content
+        or sent.reasoning
+        or "".join(map(_thought, thoughts))
+        or "".join(map(_thought, sent.thinking_blocks or ()))
+        or "".join(detail.text or "" for detail in details)
+        or "\n\n".join(detail.summary for detail in details if detail.summary)
+        or first_set(sent.reasoning_content, sent.reasoning, "" if thoughts else None)
+    )
+
+
+def _thought(part: ChatPart) -> str:
+    return part.thinking or part.reasoning or part.text or unpack_reasoning(part.signature)
+
+
 def _part(part: ChatPart, param: str, images: Images) -> str | Image:
-    match part.type:
+    match part.type or ("image_url" if part.image_url else "text"):
         case "text" | "input_text" | "output_text":
-            return required(part.text, f"{param}.text")
+            return part_text(part.text, param)
         case "refusal":
             return part.refusal or ""
         case "image_url" | "input_image":
@@ -200,11 +235,12 @@ def _part(part: ChatPart, param: str, images: Images) -> str | Image:
     raise unsupported(f"{param}.type", f"content of type {quoted(part.type)}")
 
 
-def _past_call(call: PastCall) -> ToolCall:
+def _past_call(call: PastCall, param: str) -> ToolCall:
     arguments = call.function.arguments
     if not isinstance(arguments, str):
         arguments = "{}" if arguments is None else json_text(arguments)
-    return ToolCall(call.id or "", call.function.name, arguments)
+    name = required(call.function.name, f"{param}.function.name")
+    return ToolCall(call.id or "", name, arguments)
 
 
 def _tools(sent: list[Json] | None, param: str) -> tuple[Tool, ...]:
@@ -228,11 +264,13 @@ def _offer(request: ChatRequest, old_form: bool) -> Offer:
     if isinstance(sent, str):
         return offer(choice_mode(sent, param))
     choice = read(sent, _ToolChoice, param)
-    if choice.type == "function":
+    names_one = choice.name or (choice.function and choice.function.name)
+    kind = choice.type or ("function" if names_one else "auto")
+    if kind in ("function", "tool"):
         return offer("required", named=choice.tool_name(param))
-    if choice.type == "allowed_tools":
+    if kind == "allowed_tools" or (not choice.type and choice.allowed_tools):
         subset = choice.allowed_tools or choice
         listed = required(subset.tools, f"{param}.allowed_tools.tools")
         names = tuple(tool.tool_name(f"{param}.allowed_tools.tools") for tool in listed)
         return offer(choice_mode(subset.mode or "auto", param), allowed=names)
-    return offer(choice_mode(choice.type, param))
+    return offer(choice_mode(kind, param))

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from guiderail import limits
+from guiderail.deployments.ingress.dialects.answer_format import format_type
 from guiderail.deployments.ingress.dialects.encoding import Decoded
 from guiderail.deployments.ingress.dialects.fields import Neutral, read_body, required
 from guiderail.deployments.ingress.dialects.json_text import Json
@@ -72,6 +73,8 @@ def read_responses_request(body: Json) -> ResponsesRequest:
         required(request.input, "input")
     if "message.output_text.logprobs" in (request.include or ()):
         request.logprobs = True
+    if isinstance(request.tool_choice, ResponsesToolChoice):
+        request.tool_choice = request.tool_choice.standard()
     one_choice_only(request)
     return request
 
@@ -107,7 +110,8 @@ def decode_responses(
 
 
 def _echo(request: ResponsesRequest, max_tokens: int | None) -> Echo:
-    text_format = {"type": "text"} | ((request.text and request.text.format) or {})
+    sent = (request.text.format if request.text else None) or {}
+    text_format = sent | {"type": format_type(sent)}
     if text_format["type"] == "json_schema":
         text_format.setdefault("name", "response")
     choice = request.tool_choice or "auto"

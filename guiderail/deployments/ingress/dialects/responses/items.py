@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from guiderail.deployments.ingress.dialects.fields import quoted, required, unsupported
+from guiderail.deployments.ingress.dialects.fields import part_text, quoted, required, unsupported
 from guiderail.deployments.ingress.dialects.images import Images
 from guiderail.deployments.ingress.dialects.json_text import Json, json_text
 from guiderail.deployments.ingress.dialects.packed_reasoning import unpack_reasoning
@@ -16,8 +16,8 @@ from guiderail.parsers.conversation import Image, Message, ToolCall
 class ItemPart(msgspec.Struct, omit_defaults=True):
     """Of type `input_text`, `output_text`, `input_image` or `refusal`, or a part of reasoning."""
 
-    type: str = "input_text"
-    text: str | None = None
+    type: str | None = None
+    text: str | msgspec.UnsetType | None = msgspec.UNSET
     refusal: str | None = None
     image_url: str | Json | None = None
     file_id: str | None = None
@@ -62,8 +62,7 @@ class _AssistantTurn:
         return item.kind in ("function_call", "custom_tool_call")
 
     def message(self) -> Message:
-        reasoning = "".join(self.thoughts) or None
-        return Message("assistant", tuple(self.content), reasoning, tuple(self.calls))
+        return Message("assistant", tuple(self.content), "".join(self.thoughts), tuple(self.calls))
 
 
 def as_messages(items: Iterable[tuple[str, InputItem]], toolbox: Toolbox) -> list[Message]:
@@ -130,9 +129,9 @@ def _content(
 
 
 def _part(part: ItemPart, param: str, images: Images) -> str | Image:
-    match part.type:
+    match part.type or ("input_image" if part.image_url or part.file_id else "text"):
         case "input_text" | "output_text" | "text":
-            return required(part.text, f"{param}.text")
+            return part_text(part.text, param)
         case "refusal":
             return part.refusal or ""
         case "input_image" if part.file_id:

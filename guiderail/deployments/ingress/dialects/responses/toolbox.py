@@ -3,6 +3,7 @@
 A tool in a namespace gets a joined name, and a custom tool one string argument, `input`.
 """
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
@@ -28,6 +29,7 @@ from guiderail.deployments.ingress.dialects.tools import (
 from guiderail.parsers.conversation import Tool
 
 _JOINT = "__"
+_LEADING_FLAGS = re.compile(r"\(\?([ims]+)\)")
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,27 @@ class Declared:
 
 
 class ResponsesToolChoice(msgspec.Struct, omit_defaults=True):
-    type: str
+    type: str | None = None
     name: str | None = None
     namespace: str | None = None
     mode: str | None = None
     tools: "list[ResponsesToolChoice] | None" = None
+    function: "ResponsesToolChoice | None" = None
+    allowed_tools: "ResponsesToolChoice | None" = None
+
+    def standard(self) -> "str | ResponsesToolChoice":
+        """From the shapes that clients bring along from the other APIs."""
+        choice = self._flat()
+        if choice.type in ("auto", "none", "required", "any"):
+            return choice_mode(choice.type, "tool_choice")
+        return choice
+
+    def _flat(self) -> "ResponsesToolChoice":
+        name = (self.function or self).name or self.name
+        subset = self.allowed_tools or self
+        kind = self.type or ("allowed_tools" if subset.tools else "function" if name else "auto")
+        tools = subset.tools and [tool._flat() for tool in subset.tools]
+        return ResponsesToolChoice(kind, name, self.namespace, subset.mode, tools)
 
 
 class _Namespace(msgspec.Struct):
@@ -157,11 +175,17 @@ def _as_function(tool: _Named, param: str) -> Json:
     if tool.format and tool.format.type == "grammar":
         definition = required(tool.format.definition, f"{param}.format.definition")
         if required(tool.format.syntax, f"{param}.format.syntax") == "regex":
-            text["pattern"] = f"^(?:{definition.removeprefix('^').removesuffix('$')})$"
+            text["pattern"] = _whole_match(definition)
             fields["strict"] = True
         else:
             text["description"] = f"Must follow this Lark grammar:\n{definition}"
     return fields
+
+
+def _whole_match(regex: str) -> str:
+    """A schema's pattern searches. Flags may only lead a pattern, so they move to the group."""
+    flags = _LEADING_FLAGS.match(regex)
+    return f"^(?{flags[1]}:{regex[flags.end() :]})$" if flags else f"^(?:{regex})$"
 
 
 def _paragraphs(*texts: str | None) -> str:
