@@ -45,6 +45,7 @@ def test_tensor_parallel_mtp_gives_the_plain_greedy_tokens_under_every_constrain
     wait_until(lambda: metric(cluster, drafted, model="parallel") == load["drafted_tokens"], 30)
 
 
+@pytest.mark.slow
 def test_a_replica_with_a_dead_worker_is_replaced(cluster):
     def replicas():
         return cluster.replicas(engine_app("parallel"), "Engine")

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
+from msgspec.structs import replace
 
 from guiderail.deployments.ingress.choice import Choice
 from guiderail.deployments.ingress.generation import ChoiceEvent
 from guiderail.deployments.ingress.leg import Leg, LegFinder, LegLost, engines_lost
-from guiderail.deployments.messages import Admitted, EngineRequest
+from guiderail.deployments.messages import Admitted, Delta, EngineRequest
 from guiderail.errors import RequestError
 
 logger = logging.getLogger("ray.serve")
@@ -31,28 +31,32 @@ class Turn:
 
     async def run(self, emit: Emit, on_admitted: Callable[[], None]) -> None:
         """Raises what `LegFinder.start` raises, and RequestError once it has been admitted."""
-        leg = await self.finder.start(self.request)
-        self.prompt_tokens = leg.admitted.prompt_tokens
-        on_admitted()
-        while True:
+        request = self.request
+        while not self.choice.finished:
+            leg = await self.finder.start(request)
+            self.prompt_tokens = leg.admitted.prompt_tokens
             try:
-                return await self._follow(leg, emit)
+                with leg.watched(self.finder.silence_s):
+                    if not request.resumed:
+                        # An engine admits requests for a moment after it has died. While the
+                        # arm can still change, wait for a token or a sign of life.
+                        if self.finder.has_other_arm:
+                            self._take(await leg.next_delta(), emit)
+                        request = replace(request, resumed=True)
+                        on_admitted()
+                    while not self.choice.finished:
+                        self._take(await leg.next_delta(), emit)
             except LegLost as loss:
                 self._note_loss(leg.admitted, loss)
-            generated = tuple(self.choice.generated)
-            resumed = msgspec.structs.replace(self.request, generated=generated, resumed=True)
-            leg = await self.finder.start(resumed)
+                request = replace(request, generated=tuple(self.choice.generated))
 
-    async def _follow(self, leg: Leg, emit: Emit) -> None:
-        choice = self.choice
-        with leg.watched(self.finder.silence_s):
-            while not choice.finished:
-                delta = await leg.next_delta()
-                if delta.finish_reason == "error":
-                    raise RequestError("The engine failed", code="engine_error", status=500)
-                if delta.cached_tokens and not self.lost_at:
-                    self.cached_tokens = delta.cached_tokens
-                emit(choice.feed(delta))
+    def _take(self, delta: Delta, emit: Emit) -> None:
+        if delta.finish_reason == "error":
+            message = "The engine ended this request; its grammar may be too costly to follow"
+            raise RequestError(message, code="engine_error", status=500)
+        if delta.cached_tokens and not self.lost_at:
+            self.cached_tokens = delta.cached_tokens
+        emit(self.choice.feed(delta))
 
     def _note_loss(self, admitted: Admitted, loss: LegLost) -> None:
         """A request that kills engines does so at the same place again, and is stopped there."""
