@@ -9,6 +9,7 @@ from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from guiderail.parsers.conversation import AnswerFormat
 from guiderail.parsers.ebnf import writable
+from guiderail.parsers.schema.answer_rules import answer_grammar, xgrammar_misreads
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.validity import load_json, schema_fault
 
@@ -168,7 +169,19 @@ def _prepare_schema(node: Format) -> None:
     schema = _field(node, "json_schema", dict | bool)
     if fault := schema_fault(schema):
         raise _UnusableError(f"it is no valid schema: {fault}")
-    for subschema in References(schema).reached:
+    asked = node.get("max_whitespace_cnt")
+    whitespace = min(asked, _MAX_WHITESPACE) if type(asked) is int else _WHITESPACE
+    reached = References(schema).reached
+    is_json = node["type"] == "json_schema" and node.get("style", "json") == "json"
+    if is_json and not node.get("any_order") and any(map(xgrammar_misreads, reached)):
+        try:
+            grammar = answer_grammar(schema, whitespace)
+        except ValueError as error:
+            raise _UnusableError(str(error)) from None
+        node.clear()
+        node.update(type="grammar", grammar=grammar)
+        return
+    for subschema in reached:
         # xgrammar would take any other reference to admit everything.
         reference = subschema.get("$ref", "#")
         if reference != "#" and not reference.startswith("#/"):
@@ -178,8 +191,7 @@ def _prepare_schema(node: Format) -> None:
         is_array = types == "array" or (isinstance(types, list) and "array" in types)
         if is_array and not {"items", "prefixItems", "unevaluatedItems"} & subschema.keys():
             subschema["items"] = {}
-    asked = node.get("max_whitespace_cnt")
-    node["max_whitespace_cnt"] = min(asked, _MAX_WHITESPACE) if type(asked) is int else _WHITESPACE
+    node["max_whitespace_cnt"] = whitespace
 
 
 def _check_text(text: str) -> None:

@@ -87,12 +87,14 @@ class CallWriter:
             self._held, self._held_length, self._next_check = [], 0, 0
             self.write_value = self._hold
 
-    def end_value(self) -> None:
+    def end_value(self, *, as_text: bool = False) -> None:
+        """`as_text` keeps a value a string though it spells JSON of an allowed type."""
         if self.write_value == self._write_string:
             self.write_json('"')
         elif self.write_value == self._hold:
             text = "".join(self._held)
-            self.write_json(text.strip() if self._is_typed(text) else encode_basestring(text))
+            is_json = not as_text and self._is_typed(text)
+            self.write_json(text.strip() if is_json else encode_basestring(text))
 
     def _write_string(self, text: str) -> None:
         self._events.append(CallArguments(self._index, encode_basestring(text)[1:-1]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from guiderail.parsers.schema.argument_types import argument_types
+from guiderail.parsers.schema.argument_types import ArgumentTypes, argument_types
 from guiderail.parsers.think_parser import (
     CALL_CLOSE,
     CALL_OPEN,
@@ -23,7 +23,8 @@ _NAME_SLACK = 128
 
 class GlmParser(ThinkParser):
     _own_markers = MARKERS
-    _types_of: Callable[[str], frozenset[str] | None]
+    _types_of: ArgumentTypes
+    _value: list[str]
     _name = _key = ""
     _held: list[str]
     """Text since the last marker, or in a value the markers and blanks that may be ending it."""
@@ -116,8 +117,16 @@ class GlmParser(ThinkParser):
         key, types = self._key, self._types_of(self._key)
         if not types and key != key.strip() and self._types_of(key.strip()):
             key, types = key.strip(), self._types_of(key.strip())
+        self._key, self._value = key, []
         self._calls.start_value(key, types or None)
         self._expect(self._value_text, self._value_marker)
+
+    def _write_value(self, text: str) -> None:
+        self._value.append(text)
+        self._calls.write_value(text)
+
+    def _end_value(self) -> None:
+        self._calls.end_value(as_text=self._types_of.read(self._key, "".join(self._value)))
 
     def _value_text(self, text: str) -> None:
         if self._held:
@@ -125,24 +134,24 @@ class GlmParser(ThinkParser):
                 self._held.append(text)
                 return
             self._release_as_data()
-        self._calls.write_value(text)
+        self._write_value(text)
 
     def _value_marker(self, marker: str) -> None:
         """A file may quote any marker, so only what follows shows whether one ends the value."""
         if self._held and self._held[0] == VALUE_CLOSE and marker in (KEY_OPEN, CALL_CLOSE):
             self._held = []
-            self._calls.end_value()
+            self._end_value()
             self._between_marker(marker)
             return
         self._release_as_data()
         if marker in (VALUE_CLOSE, CALL_CLOSE):
             self._held.append(marker)
         else:
-            self._calls.write_value(marker)
+            self._write_value(marker)
 
     def _release_as_data(self) -> None:
         if self._held:
-            self._calls.write_value("".join(self._held))
+            self._write_value("".join(self._held))
             self._held = []
 
     def _end_call(self) -> None:
@@ -154,7 +163,7 @@ class GlmParser(ThinkParser):
             self._calls.abandon()
         elif self._calls.is_open:
             if self._marker_in_call == self._value_marker:
-                self._calls.end_value()
+                self._end_value()
             self._end_call()
         elif (name := self._whole_name()) is not None:
             self._start(name)

@@ -1,38 +1,94 @@
 """The types of a tool's arguments, for a wire format that does not write them."""
 
-from collections.abc import Callable
+import operator
 from threading import Lock
+from typing import Any
 
 from guiderail.parsers.conversation import Tool
+from guiderail.parsers.json_text import NOT_JSON, parse_json
 from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.resolution import Resolver
-from guiderail.parsers.schema.shape import JSON_TYPES
+from guiderail.parsers.schema.shape import JSON_TYPES, Shape, type_of
+
+_BOUNDS = {
+    "minimum": operator.ge,
+    "exclusiveMinimum": operator.gt,
+    "maximum": operator.le,
+    "exclusiveMaximum": operator.lt,
+}
 
 
-def argument_types(tool: Tool) -> Callable[[str], frozenset[str] | None]:
-    """Gives the JSON types that an argument may have, or None where the schema does not say.
+class _Parameters:
+    """A tool's schema, which all its calls share."""
 
-    Where any number fits, both `number` and `integer` are listed.
-    """
-    return _argument_types(tool.declaration)
+    def __init__(self, declaration: str) -> None:
+        self._resolver = Resolver.of_tool(declaration)
+        self.alternatives = self._resolver.argument_shapes()
+        self._values: dict[tuple[Shape, str | None], list[Shape]] = {}
+        self._lock = Lock()
+
+    def values(self, alternative: Shape, name: str) -> list[Shape]:
+        key = alternative, name if name in alternative.names else None
+        with self._lock:
+            if key not in self._values:
+                self._values[key] = self._resolver.shapes(alternative.property(key[1]))
+            return self._values[key]
 
 
-@by_text
-def _argument_types(declaration: str) -> Callable[[str], frozenset[str] | None]:
-    resolver = Resolver.of_tool(declaration)
-    shapes = resolver.argument_shapes()
-    known: dict[str | None, frozenset[str] | None] = {}
-    lock = Lock()
+_parameters = by_text(_Parameters)
 
-    def types_of(name: str) -> frozenset[str] | None:
+
+class ArgumentTypes:
+    """Follows one call. Each value rules out the schema's alternatives that it does not fit."""
+
+    def __init__(self, parameters: _Parameters) -> None:
+        self._parameters = parameters
+        self._alternatives = parameters.alternatives
+
+    def __call__(self, name: str) -> frozenset[str] | None:
+        """The JSON types that an argument may have, or None where the schema does not say.
+
+        Where any number fits, both `number` and `integer` are listed.
+        """
+        types = frozenset(kind for shape in self._shapes(name) for kind in shape.types)
+        return types if 0 < len(types) < len(JSON_TYPES) else None
+
+    def read(self, name: str, text: str) -> bool:
+        """Takes a finished value. True if it fits as a string, and not as the JSON it spells."""
+        shapes = self._shapes(name)
+        as_text = any(_may_fit(shape, text) for shape in shapes)
+        if not as_text and len(self._alternatives) == 1:
+            return False
+        value = text if all(shape.types == {"string"} for shape in shapes) else parse_json(text)
+        is_json = value is not NOT_JSON and not isinstance(value, str)
+        if not (is_json and any(_may_fit(shape, value) for shape in shapes)):
+            value = text
+        self._alternatives = [
+            alternative
+            for alternative in self._alternatives
+            if any(_may_fit(shape, value) for shape in self._parameters.values(alternative, name))
+        ] or self._alternatives
+        return as_text and value is text
+
+    def _shapes(self, name: str) -> list[Shape]:
         # An alternative that does not mention the name says nothing of what the model meant.
-        naming = [shape for shape in shapes if name in shape.names]
-        key = name if naming else None
-        with lock:
-            if key not in known:
-                values = (v for s in naming or shapes for v in resolver.shapes(s.property(key)))
-                types = frozenset(kind for value in values for kind in value.types)
-                known[key] = types if 0 < len(types) < len(JSON_TYPES) else None
-            return known[key]
+        naming = [one for one in self._alternatives if name in one.names] or self._alternatives
+        return [shape for one in naming for shape in self._parameters.values(one, name)]
 
-    return types_of
+
+def argument_types(tool: Tool) -> ArgumentTypes:
+    return ArgumentTypes(_parameters(tool.declaration))
+
+
+def _may_fit(shape: Shape, value: Any) -> bool:
+    """By its type, the listed values and the bounds. What a value holds is not looked at."""
+    kind = type_of(value)
+    if kind not in shape.types:
+        return False
+    if shape.values is not None and kind not in ("array", "object"):
+        return any(value == listed and type_of(listed) == kind for listed in shape.values)
+    return kind not in ("integer", "number") or all(
+        holds(value, bound)
+        for keyword, holds in _BOUNDS.items()
+        for bound in shape.numbers(keyword)
+    )

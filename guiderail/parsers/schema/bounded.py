@@ -113,9 +113,11 @@ def _unique_items(validator: Any, unique: Any, value: Any, schema: Any) -> _Erro
 
 
 def _timed(keyword: Callable[..., Any]) -> Callable[..., Any]:
-    def check(*arguments: Any) -> Any:
+    def check(validator: Any, argument: Any, value: Any, schema: Any) -> Any:
         _time_left()
-        return keyword(*arguments)
+        if value is None and schema.get("nullable") is True:  # As the grammars read it.
+            return None
+        return keyword(validator, argument, value, schema)
 
     return check
 

@@ -19,12 +19,9 @@ from guiderail.parsers.schema.patterns import Expression, string_expression
 from guiderail.parsers.schema.resolution import MAX_DEPTH, Resolver
 from guiderail.parsers.schema.shape import Schemas, Shape, type_of
 
-_MAX_ENUM_VALUES = 1000
-_MAX_ENUM_CHARACTERS = 20_000
 _MAX_PROPERTIES = 256
 _MAX_KEY_CHARACTERS = 10_000
 _MAX_COUNTED_ITEMS = 128
-_MAX_TOOL_SIZE = 120_000
 _MAX_STRING_COST = 130
 
 VALUE_TYPES = ("string", "number", "boolean", "null", "array", "object")
@@ -36,6 +33,15 @@ _ESCAPE = (
     rf'\\(["\\/bfnrt]|u([0-9a-cefA-CEF]{_HEX}|[dD][0-7]'
     rf"|[dD][89abAB]{_HEX}{_HEX}\\u[dD][c-fC-F]){_HEX}{_HEX})"
 )
+STRING_CHARACTER = f"({(~ESCAPED_IN_JSON).as_text()}|{_ESCAPE})"
+
+
+@dataclass(frozen=True)
+class Limits:
+    enum_values: int = 1000
+    enum_characters: int = 20_000
+    size: int = 120_000
+    """Characters of rules."""
 
 
 def json_text(value: Any) -> str:
@@ -46,17 +52,21 @@ def json_text(value: Any) -> str:
 class JsonText:
     """What all the schemas of one grammar share."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(
+        self, rules: Rules, *, space: str = "", after_string: str | None = _AFTER_STRING
+    ) -> None:
+        """`space` is a pattern for what may stand around an object's braces and commas."""
         self.rules = rules
-        plain = ~ESCAPED_IN_JSON
-        self.string_rest = rules.regex(f'({plain.as_text()}|{_ESCAPE})*"', before=_AFTER_STRING)
+        self.after_string = after_string
+        self.string_rest = rules.regex(f'{STRING_CHARACTER}*"', before=after_string)
+        close = rules.regex(space + r"\}")
         self.objects = ObjectSyntax(
-            first=literal('{"'),
-            later=rules.regex(', ?"'),
-            close=rules.regex(r"\}"),
-            empty=literal("{}"),
+            first=rules.regex(rf'\{{{space}"') if space else literal('{"'),
+            later=rules.regex(f'{space},{space or " ?"}"'),
+            close=close,
+            empty=f'"{{" {close}' if space else literal("{}"),
             spell=lambda key: json_text(key)[1:-1],
-            plain=plain,
+            plain=~ESCAPED_IN_JSON,
             key_end=literal('"'),
             key_rest=self.string_rest,
             key_escape=rules.regex(_ESCAPE),
@@ -87,12 +97,14 @@ class ObjectFormat:
 class JsonRules:
     """The rules of one tool's schema. A method gives None where no value fits."""
 
+    limits = Limits()
+
     def __init__(self, text: JsonText, resolver: Resolver, *, strict: bool) -> None:
         self.text = text
         self.strict = strict
         self._rules = text.rules
         self._resolver = resolver
-        self._size_limit = text.rules.size + _MAX_TOOL_SIZE
+        self._size_limit = text.rules.size + self.limits.size
         self._values: dict[Hashable, tuple[Schemas, str | None]] = {}
         self._unfinished: dict[Hashable, str | None] = {}
         self.objects = ObjectFormat(text.objects, text.other_keys, self._after_key)
@@ -163,11 +175,11 @@ class JsonRules:
     def listed_values(self, shape: Shape) -> list[Any] | None:
         """The shape's `enum`, unless it is too large to spell out."""
         values = shape.values
-        if values is None or len(values) > _MAX_ENUM_VALUES:
+        if values is None or len(values) > self.limits.enum_values:
             return None
         size = sum(len(value) for value in values if isinstance(value, str))
         self._resolver.steps += len(values) + size // 20
-        return values if size <= _MAX_ENUM_CHARACTERS else None
+        return values if size <= self.limits.enum_characters else None
 
     def _constant(self, value: Any, shape: Shape) -> str | None:
         if isinstance(value, list | dict):
@@ -183,7 +195,7 @@ class JsonRules:
                 "required": list(value),
                 "additionalProperties": False,
             }
-            return self.members(Shape((exact,)), self.objects)
+            return self._object(Shape((exact,)))
         if isinstance(value, float) and not math.isfinite(value):
             return None
         if type_of(value) == "integer":
@@ -203,10 +215,13 @@ class JsonRules:
             case "array":
                 return self._array(shape)
             case "object":
-                return self.members(shape, self.objects)
+                return self._object(shape)
         return literal("null")
 
-    def _string(self, shape: Shape) -> str:
+    def _object(self, shape: Shape) -> str | None:
+        return self.members(shape, self.objects)
+
+    def _string(self, shape: Shape) -> str | None:
         limited = string_expression(shape, Characters.as_json) if self.strict else None
         if limited and self.text.affords(limited):
             return self._rules.regex(f'"{limited.text}"', before=_AFTER_STRING)
@@ -223,6 +238,9 @@ class JsonRules:
             return None
         if most == 0:
             return literal("[]")
+        return self._items(items, least, most)
+
+    def _items(self, items: list[str | None], least: int, most: int | None) -> str:
         least = min(least, _MAX_COUNTED_ITEMS)
         most = None if most is None or most > _MAX_COUNTED_ITEMS else most
         later = [self.text.spaced(",", item) if item else "" for item in items]
@@ -243,21 +261,47 @@ class JsonRules:
 
     def members(self, shape: Shape, written: ObjectFormat, *, closed: bool = False) -> str | None:
         """An object. A `closed` one has only the keys that the shape names."""
-        syntax, names = written.syntax, shape.names
-        self._resolver.steps += len(names) * len(shape.parts)
+        names = shape.names
         if len(names) > _MAX_PROPERTIES or sum(map(len, names)) > _MAX_KEY_CHARACTERS:
+            self._resolver.steps += len(names) * len(shape.parts)
             return self.members(Shape(()), written)
-        required: list[str] = []
-        optional: list[str] = []
-        spellable = [name for name in names if writable(syntax.spell(name))]
-        for name in spellable:
-            rest = written.after_key(shape.property(name))
+        members = self._listed_members(shape, written)
+        if members is None:
+            return None
+        required = [member for member, needed in members if needed]
+        optional = [member for member, needed in members if not needed]
+        other = None if closed else self._other_member(shape, written)
+        return any_order(self._rules, written.syntax, required, optional, other)
+
+    def _listed_members(self, shape: Shape, written: ObjectFormat) -> list[tuple[str, bool]] | None:
+        """Each member that can be written, and whether it is required."""
+        self._resolver.steps += len(shape.names) * len(shape.parts)
+        syntax, members = written.syntax, []
+        for name in _spellable(shape, syntax):
+            schemas = shape.property(name)
+            rest = written.after_key(schemas)
+            if rest is None and not self.strict and self._is_mistake(schemas):
+                rest = written.after_key(())
             if rest is None and name in shape.required:
                 return None
             if rest is not None:
                 member = self._rules.add(f"{literal(syntax.spell(name))} {syntax.key_end} {rest}")
-                (required if name in shape.required else optional).append(member)
-        other = None if closed else written.after_key(shape.property(None))
-        if other is not None:
-            other = self._rules.add(f"{written.other_keys.besides(spellable)} {other}")
-        return any_order(self._rules, syntax, required, optional, other)
+                members.append((member, name in shape.required))
+        return members
+
+    def _is_mistake(self, schemas: Schemas) -> bool:
+        """Whether a schema contradicts itself. `false` and `not` forbid a key on purpose."""
+        if any(s is False or (isinstance(s, dict) and "not" in s) for s in schemas):
+            return False
+        return any(isinstance(s, dict) and self.value((s,)) is None for s in schemas)
+
+    def _other_member(self, shape: Shape, written: ObjectFormat) -> str | None:
+        rest = written.after_key(shape.property(None))
+        if rest is None:
+            return None
+        key = written.other_keys.besides(_spellable(shape, written.syntax))
+        return self._rules.add(f"{key} {rest}")
+
+
+def _spellable(shape: Shape, syntax: ObjectSyntax) -> list[str]:
+    return [name for name in shape.names if writable(syntax.spell(name))]

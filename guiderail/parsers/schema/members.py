@@ -1,4 +1,4 @@
-"""Rules for an object's members in any order, in any wire format."""
+"""Rules for an object's members, in any wire format."""
 
 import string
 from collections.abc import Callable, Collection
@@ -71,6 +71,24 @@ def any_order(
     if (syntax.first, syntax.empty) == (syntax.later, syntax.close):
         return after(0)
     return rules.add(options(0, syntax.first, syntax.empty, after(0) if free else ""))
+
+
+def in_order(
+    rules: Rules, syntax: ObjectSyntax, members: list[tuple[str, bool]], other: str | None
+) -> str:
+    """A whole object, from each member and whether it is required. `other` may come anywhere."""
+    others = rules.repeated(f"{syntax.later} {other}") if other else ""
+    # From the last member back: what may follow a key's opening quote, and what may follow a value.
+    from_key: list[str] = []
+    after_value, may_end = f"{others} {syntax.close}", True
+    for member, required in reversed(members):
+        from_key = [rules.choice([f"{member} {after_value}", *([] if required else from_key)])]
+        may_end = may_end and not required
+        endings = [f"{syntax.later} {from_key[0]}", *([syntax.close] if may_end else [])]
+        after_value = f"{others} {rules.choice(endings)}"
+    from_key += [f"{other} {after_value}"] if other else []
+    options = [f"{syntax.first} {start}" for start in from_key]
+    return rules.add(" | ".join([*options, syntax.empty] if may_end else options))
 
 
 class OtherKeys:

@@ -35,7 +35,7 @@ def number_pattern(shape: Shape) -> str | None:
     whole = "number" not in shape.types
     if low is None and high is None:
         return _ANY_INTEGER if whole else _ANY_NUMBER
-    unsigned = _whole_numbers if whole else _decimal_numbers
+    unsigned = _whole_numbers if whole else _real_numbers
     zero, above_zero = _Bound(Decimal(0), False), _Bound(Decimal(0), True)
     positive = unsigned(max(low or zero, zero), high)
     negative = unsigned(
@@ -92,11 +92,32 @@ def _decimal_numbers(low: _Bound, high: _Bound | None) -> list[str]:
         options.append(f"({'|'.join(between)}){_FRACTION}")
     if ceiling:
         options += _then_digits(str(last), ("", False), ceiling, point=r"\.")
-    # An exponent is allowed where every number of that form is in range.
-    if low.value == 0:
-        options.append(f"[1-9]{_FRACTION}[eE]-0?[1-9][0-9]?")
-    if high is None and low <= _Bound(Decimal(1), False):
-        options.append(f"[1-9]{_FRACTION}[eE][+]?[0-9]{{1,2}}")
+    return options
+
+
+def _real_numbers(low: _Bound, high: _Bound | None) -> list[str]:
+    """An exponent is for a number below 1, or for a large one that has no upper bound."""
+    options = _decimal_numbers(low, high)
+    if not options or (high and not high.value):
+        return options
+    # Every number from 10**first to just under 10**(last + 1) is in range.
+    first = low.value.adjusted() if low.value else -100
+    last = high.value.adjusted() - 1 if high else 99
+    edges = {last + 1} if high else set()
+    if low.value and low != _Bound(Decimal(1).scaleb(first), False):
+        edges.add(first)
+        first += 1
+    if small := _integers(max(-last, 1), min(-first, 99)):
+        options.append(f"[1-9]{_FRACTION}[eE]-0?({'|'.join(small)})")
+    if high is None:
+        options.append(f"[1-9]{_FRACTION}[eE][+]?0?({'|'.join(_integers(max(first, 0), 99))})")
+    for power in sorted(edge for edge in edges if edge < 0):
+        least = max(_Bound(low.value.scaleb(-power), low.excluded), _Bound(Decimal(1), False))
+        most = _Bound(Decimal(10), True)
+        if high and power == last + 1:
+            most = _Bound(high.value.scaleb(-power), high.excluded)
+        if digits := _decimal_numbers(least, most):
+            options.append(f"({'|'.join(digits)})[eE]-0?{-power}")
     return options
 
 

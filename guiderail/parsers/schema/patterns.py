@@ -19,7 +19,7 @@ SHORT_STRING = 32
 """The longest length that is counted, and so the most that one string may cost."""
 
 _MAX_PATTERN = 1000
-_MAX_COUNT = 128
+_NARROW_COUNTS = 4
 _UNBOUNDED = _parser.MAXREPEAT
 _DIGITS = Characters.of(string.digits)
 _WORD = Characters.of(string.ascii_letters + string.digits + "_")
@@ -63,9 +63,14 @@ def parse(pattern: str) -> Any:
         return None
 
 
-def string_expression(shape: Shape, spell: Spelling) -> Expression | None:
-    """None if the string has no limit that is both expressible and cheap."""
-    writer = _Writer(spell)
+def string_expression(
+    shape: Shape, spell: Spelling, budget: int = SHORT_STRING, *, lengths: bool = True
+) -> Expression | None:
+    """None if the string has no limit that is expressible and costs at most `budget`.
+
+    Without `lengths`, only a pattern counts as a limit.
+    """
+    writer = _Writer(spell, budget)
     least, most = shape.count_range("minLength", "maxLength")
     most = _UNBOUNDED if most is None else most
     for tree in map(parse, shape.each("pattern", str)[:2]):
@@ -75,20 +80,38 @@ def string_expression(shape: Shape, spell: Spelling) -> Expression | None:
             expression = writer.sequence(_with_lengths(list(tree), least, most), True, True)
         except (_InexpressibleError, RecursionError):
             continue
-        if expression.cost <= SHORT_STRING + 1:
+        if expression.cost <= budget + 1:
             return expression
-    if least > most or (least == 0 and most > SHORT_STRING):
+    if not lengths or least > most or (least == 0 and most > budget):
         return None
     return writer.repeat(writer.one_of(ANY_CHARACTER), least, most)
 
 
+def repeated_class(shape: Shape) -> tuple[Characters, int, int | None] | None:
+    """The characters and lengths of a string whose one pattern has the form `^[...]+$`."""
+    patterns = shape.each("pattern", str)
+    tree = parse(patterns[0]) if len(patterns) == 1 else None
+    if tree is None or tree.state.flags & ~re.UNICODE or not _is_repeated_class(list(tree)):
+        return None
+    fewest, longest, body = tree[1][1]
+    least, most = shape.count_range("minLength", "maxLength")
+    if longest != _UNBOUNDED:
+        most = longest if most is None else min(most, longest)
+    return _characters(*body[0]), max(least, fewest), most
+
+
+def _is_repeated_class(items: list[Any]) -> bool:
+    if len(items) != 3 or not (_is_anchor(items[0], "BEGINNING") and _is_anchor(items[2], "END")):
+        return False
+    operator, argument = items[1]
+    return operator.name in _REPEATS and [op.name in _SINGLE for op, _ in argument[2]] == [True]
+
+
 def _with_lengths(items: list[Any], least: int, most: int) -> list[Any]:
     """Folds the lengths into a pattern of the form `^[...]+$`. Others leave them to validation."""
-    if len(items) != 3 or not (_is_anchor(items[0], "BEGINNING") and _is_anchor(items[2], "END")):
+    if not _is_repeated_class(items):
         return items
     operator, argument = items[1]
-    if operator.name not in _REPEATS or [op.name in _SINGLE for op, _ in argument[2]] != [True]:
-        return items
     counts = max(least, argument[0]), min(most, argument[1])
     if counts[0] > counts[1]:
         return items
@@ -133,8 +156,9 @@ def _characters(operator: Any, argument: Any) -> Characters:
 
 
 class _Writer:
-    def __init__(self, spell: Spelling) -> None:
+    def __init__(self, spell: Spelling, budget: int) -> None:
         self._spell = spell
+        self._budget = budget
 
     def one_of(self, characters: Characters) -> Expression:
         text = self._spell(characters)
@@ -143,7 +167,7 @@ class _Writer:
         return Expression(text, characters.cost(), 1, characters.cost() == 1)
 
     def repeat(self, body: Expression, least: int, most: int) -> Expression:
-        affordable = min(_MAX_COUNT, int(SHORT_STRING / body.cost))
+        affordable = min(_NARROW_COUNTS * self._budget, int(self._budget / body.cost))
         if most <= max(affordable, 1):
             text = f"({body.text}){{{least},{most}}}"
             copies, longest = most, body.longest * most if most else 0

@@ -23,6 +23,7 @@ _ADDS_NAMES = frozenset(
     {"patternProperties", "dependencies", "dependentSchemas", "dependentRequired"}
     | {"allOf", "anyOf", "oneOf", "if"}
 )
+_NULL = ({"type": "null"},)
 _NO_ARGUMENTS: dict[str, Any] = {"properties": {}}
 
 
@@ -75,6 +76,8 @@ class Resolver:
             options: _Options = [()]
             for factor in self._factors(schema, depth + 1):
                 options = self._both(options, factor)
+            if schema.get("nullable") is True:  # OpenAPI's way to add null.
+                options = [*options, _NULL]
             self._resolved[id(schema)] = schema, options
         return self._resolved[id(schema)][1]
 

@@ -24,6 +24,8 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+# Tools name types as Gemini does (`STRING`), or as Python does (`str`).
+_PYTHON_NAMES = {kind.__name__: name for kind, name in _TYPE_NAMES.items()}
 
 
 def type_of(value: Any) -> str:
@@ -42,7 +44,9 @@ def identity(value: Any) -> Hashable:
 
 
 def _named_types(declared: Any) -> set[str]:
-    names = declared if isinstance(declared, list) else [declared]
+    listed = declared if isinstance(declared, list) else [declared]
+    lowered = (name.lower() if isinstance(name, str) else "" for name in listed)
+    names = [_PYTHON_NAMES.get(name, name) for name in lowered]
     if not names or not all(name in JSON_TYPES for name in names):
         return set(JSON_TYPES)
     return {*names, "integer"} if "number" in names else set(names)

@@ -1,26 +1,28 @@
 """Checks finished calls and answers against the full schema, which a grammar may have loosened.
 
-This runs on an event loop, so it is quick and never raises. A schema that is invalid, or that takes
-too long, shows no misfit.
+This runs on an event loop, so its time is bounded and it never raises. A schema that is invalid
+shows no misfit. A check that runs out of time is reported as one.
 """
 
 import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jsonschema import ValidationError
 
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Tool
-from guiderail.parsers.schema.bounded import first_error, pointer
+from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
 from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.validity import dialect_of, load_json, schema_fault
 
 _CPU_SECONDS = 0.05
+_CPU_SECONDS_A_CHARACTER = 50e-6
+_MAX_CPU_SECONDS = 3.0
 _MAX_MESSAGE = 300
 
 
@@ -40,7 +42,7 @@ def call_misfit(tool: Tool, index: int, arguments: str) -> Misfit | None:
         return Misfit(index, "", f"the arguments are not JSON: {error}")
     if not isinstance(value, dict):
         return Misfit(index, "", "the arguments are not an object")
-    return _misfit(_tool_checker, tool.declaration, value, index)
+    return _misfit(_tool_checker, tool.declaration, value, len(arguments), index)
 
 
 def answer_misfit(answer: AnswerFormat, text: str) -> Misfit | None:
@@ -51,7 +53,7 @@ def answer_misfit(answer: AnswerFormat, text: str) -> Misfit | None:
         value = load_json(text)
     except ValueError as error:
         return Misfit(None, "", f"the answer is not JSON: {error}")
-    return _misfit(_answer_checker, answer.spec, value, None)
+    return _misfit(_answer_checker, answer.spec, value, len(text), None)
 
 
 class _Checker:
@@ -63,9 +65,13 @@ class _Checker:
             for subschema in References(schema).reached:
                 subschema.pop("unevaluatedProperties", None)
 
-    def error(self, value: Any) -> ValidationError | None:
-        deadline = time.thread_time() + _CPU_SECONDS
-        error = first_error(dialect_of(self._schema), self._schema, value, deadline)
+    def error(self, value: Any, seconds: float) -> ValidationError | None:
+        check = partial(first_error, dialect_of(self._schema), self._schema, value)
+        try:
+            error = check(time.thread_time() + _CPU_SECONDS)
+        except OutOfTimeError:
+            # A fresh start, so that one pause for garbage collection cannot fail a small value.
+            error = check(time.thread_time() + seconds)
         return error if error and self._is_valid else None
 
     @cached_property
@@ -85,10 +91,13 @@ def _answer_checker(schema: str) -> _Checker:
 
 
 def _misfit(
-    checker: Callable[[str], _Checker], source: str, value: Any, index: int | None
+    checker: Callable[[str], _Checker], source: str, value: Any, size: int, index: int | None
 ) -> Misfit | None:
+    seconds = min(_CPU_SECONDS + size * _CPU_SECONDS_A_CHARACTER, _MAX_CPU_SECONDS)
     try:
-        error = checker(source).error(value)
+        error = checker(source).error(value, seconds)
+    except OutOfTimeError:
+        return Misfit(index, "", "the check against the schema ran out of time, so it may not fit")
     except Exception:  # An invalid schema can fail in any way.
         return None
     if error is None:

@@ -205,6 +205,22 @@ def test_level_names_keeps_the_name_and_the_form(name):
     assert not grammar.accepts_call({"value": 1}, "g")
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_schema_is_read_as_its_writer_meant_it(name):
+    properties = {
+        "count": INTEGER | {"nullable": True},
+        "point": {"allOf": [POINT], "nullable": True},
+        "loud": {"type": "INTEGER"},
+        "mistake": {"type": "array", "enum": ["x"]},
+        "banned": False,
+        "also_banned": {"not": {}},
+    }
+    grammar = Grammar(name, chat(tool({"properties": properties})))
+    assert grammar.accepts_call({"count": None, "point": None, "loud": 1, "mistake": ["x"]})
+    for arguments in ({"count": "x"}, {"loud": "x"}, {"banned": 1}, {"also_banned": 1}):
+        assert not grammar.accepts_call(arguments)
+
+
 def nested(wrap, depth):
     schema = INTEGER
     for _ in range(depth):

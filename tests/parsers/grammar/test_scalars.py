@@ -61,6 +61,27 @@ def test_a_range_admits_exactly_its_numbers():
         assert not any(map(matches, ["", "-", "01", "1.", ".5", "1e"]))
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"minimum": "1e-9", "maximum": "1"},
+        {"minimum": "-1", "maximum": "1"},
+        {"minimum": "0", "exclusiveMaximum": "0.001"},
+        {"exclusiveMinimum": "1e-5", "maximum": "0.025"},
+        {"minimum": "2.5e-5", "maximum": "5e-5"},
+        {"minimum": "-5e-5", "exclusiveMaximum": "-1e-9"},
+        {"minimum": "5e-5"},
+    ],
+)
+def test_a_small_number_in_range_may_have_an_exponent(bounds):
+    matches = matcher_of(number_pattern(Shape(({k: float(b) for k, b in bounds.items()},))))
+    powers = ("1", "02", "3", "04", "05", "6", "09", "10", "30")
+    for parts in itertools.product(("", "-"), ("1", "1.0", "2.5", "5", "9.9"), ["e-"], powers):
+        text = "".join(parts)
+        fits = all(COMPARISONS[key](Decimal(text), Decimal(b)) for key, b in bounds.items())
+        assert matches(text) == fits, text
+
+
 def random_pattern(rng, depth=0):
     def piece():
         atom = rng.choice(["a", "b", '"', r"\\", "é", ".", "[^a]", '[a"]', r"\w", r"\W"])

@@ -86,14 +86,33 @@ DOUBLING = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range
         ({"$schema": "http://json-schema.org/draft-07/schema#", "pattern": BACKTRACKS}, NAME),
         ({"additionalProperties": False, "patternProperties": {BACKTRACKS: {}}}, {NAME: 1}),
         ({"unevaluatedProperties": False, "patternProperties": {BACKTRACKS: {}}}, {NAME: 1}),
-        ({"pattern": "(((a{999}){999}){999}){999}"}, "a"),
         ({"$ref": "#/$defs/0"}, "text"),
-        ({"uniqueItems": True}, [{"n": n} for n in range(30_000)]),
     ],
-    ids=["pattern", "other draft", "keys", "unevaluated", "unrolled", "doubling", "unique"],
+    ids=["pattern", "other draft", "keys", "unevaluated", "doubling"],
 )
-def test_a_check_that_would_never_end_is_given_up(schema, value):
-    assert misfit(schema, value, **{"$defs": DOUBLING | {"40": INTEGER}}) is None
+def test_a_check_that_would_never_end_is_reported(schema, value):
+    found = misfit(schema, value, **{"$defs": DOUBLING | {"40": INTEGER}})
+    assert (found.call_index, found.path) == (2, "")
+    assert "ran out of time" in found.message
+
+
+@pytest.mark.timeout(60)
+def test_a_pattern_too_large_to_compile_is_skipped():
+    assert misfit({"pattern": "(((a{999}){999}){999}){999}"}, "a") is None
+
+
+def test_a_large_call_is_checked_to_its_end():
+    schema = {"items": {"properties": {"n": INTEGER}, "required": ["n"]}, "uniqueItems": True}
+    items = [{"n": n} for n in range(5000)]
+    assert misfit(schema, items) is None
+    assert misfit(schema, [*items, {"n": "x"}]).path == "/value/5000/n"
+    assert misfit({"uniqueItems": True}, [{"n": n} for n in range(30_000)]) is None
+
+
+def test_null_fits_what_is_nullable():
+    assert misfit(INTEGER | {"nullable": True, "enum": [1]}, None) is None
+    assert misfit(INTEGER | {"nullable": True}, "x").path == "/value"
+    assert misfit(INTEGER, None).path == "/value"
 
 
 def test_only_a_json_answer_is_validated():
