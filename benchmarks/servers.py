@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,11 +46,7 @@ class Pair:
     rounds: int
 
     def alternate(self, measure: Callable[[Endpoint], float]) -> list[list[float]]:
-        def at_peer() -> float:
-            with paused(self.cluster.processes()):
-                return measure(self.peer)
-
-        return alternate(self.rounds, lambda: measure(self.ours), at_peer)
+        return alternate(self.rounds, lambda: measure(self.ours), lambda: measure(self.peer))
 
 
 def endpoint(cluster: Cluster, model: str) -> Endpoint:
@@ -59,41 +54,33 @@ def endpoint(cluster: Cluster, model: str) -> Endpoint:
 
 
 @contextmanager
-def paused(processes: list[psutil.Process]) -> Iterator[None]:
-    """An idle Ray cluster still uses CPU, which must not count against the peer."""
-    try:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.suspend()
-        yield
-    finally:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.resume()
-        time.sleep(1)  # for the timers that fell due
-
-
-@contextmanager
 def vllm_serve(
-    name: str, settings: ModelSettings, device: Device, gpus: str | None = None
-) -> Iterator[Endpoint]:
+    name: str,
+    settings: ModelSettings,
+    device: Device,
+    gpus: str | None,
+    meanwhile: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> Iterator[tuple[Endpoint, Any]]:
+    """`meanwhile` is entered while the server loads, and its value is yielded too."""
     settings = settings.model_copy(update={"grammar_drafts": False})
     port = next(free_ports())
     options = engine_arguments(settings, device) | _PEERS_BEST
     options |= _PARSERS[load_family(settings.source, settings.family).name]
     options |= {"host": LOOPBACK, "port": port, "served_model_name": name, "scheduler_cls": None}
-    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ):
-        set_environment(settings, device)
-        os.environ |= loopback_environment(Path(home))
+    with tempfile.TemporaryDirectory() as home:
+        with patch.dict(os.environ):
+            set_environment(settings, device)
+            environment = os.environ | loopback_environment(Path(home))
         if gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+            environment["CUDA_VISIBLE_DEVICES"] = gpus
         log = Path(home) / "vllm.log"
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *_flags(options)]
         with log.open("wb") as output:
-            server = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+            server = psutil.Popen(command, env=environment, stdout=output, stderr=output)
         try:
-            _wait_until_healthy(server, port, log)
-            yield Endpoint(port, name)
+            with meanwhile() as other:
+                _wait_until_healthy(server, port, log)
+                yield Endpoint(port, name), other
         finally:
             _stop(server)
 

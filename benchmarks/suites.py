@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ class Suites:
         model = {"source": str(tiny_glm()), "grammar_drafts": True}
         with self._pair("tiny-glm", model) as pair:
             yield tools.forced_calls(pair)
-            with self._peer("tiny-glm", model | {"speculative": _NGRAM}) as peer:
+            with self._peer("tiny-glm", model | {"speculative": _NGRAM}) as (peer, _):
                 with_ngram = Pair(pair.cluster, pair.ours, peer, self.rounds)
                 yield tools.forced_calls(with_ngram, "vllm serve with ngram")
 
@@ -107,13 +108,21 @@ class Suites:
         sets = self.toolsets.items() or [("thermostat", [THERMOSTAT])]
         return min(sets, key=lambda named: abs(len(named[1]) - count))
 
+    def _sized(self, model: Model) -> Model:
+        """On a CPU, `vllm serve` would take nearly all of the host's memory for its KV cache."""
+        cache = {"kv_cache_memory_bytes": 1 << 30} if self.device == "cpu" else {}
+        return model | {"engine": cache | model.get("engine", {})}
+
     def _cluster(self, config: dict[str, Any]) -> AbstractContextManager[Cluster]:
         return running_cluster(config | {"device": self.device}, timeout_s=3600)
 
-    def _peer(self, name: str, model: Model) -> AbstractContextManager[Any]:
-        return vllm_serve(name, ModelSettings(**model), self.device, self.peer_gpus)
+    def _peer(self, name: str, model: Model, *meanwhile: Any) -> AbstractContextManager[Any]:
+        return vllm_serve(
+            name, ModelSettings(**self._sized(model)), self.device, self.peer_gpus, *meanwhile
+        )
 
     @contextmanager
     def _pair(self, name: str, model: Model) -> Iterator[Pair]:
-        with self._peer(name, model) as peer, self._cluster({"models": {name: model}}) as cluster:
+        start_cluster = partial(self._cluster, {"models": {name: self._sized(model)}})
+        with self._peer(name, model, start_cluster) as (peer, cluster):
             yield Pair(cluster, endpoint(cluster, name), peer, self.rounds)
