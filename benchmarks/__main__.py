@@ -32,7 +32,7 @@ def main() -> None:
     options = parser.parse_args()
 
     lines = options.toolsets.read_text().splitlines() if options.toolsets else []
-    tools = {line["id"]: line["tools"] for line in map(json.loads, lines)}
+    tools = [json.loads(line)["tools"] for line in lines]
     suites = Suites(
         options.rounds, installed_device(Config(models={})), tools, options.ranks, options.peer_gpus
     )

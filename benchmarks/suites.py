@@ -25,7 +25,6 @@ NAMES = (
     *("smollm2", "tiny_glm", "drafts", "unseen_tools"),
     *("parsing", "growth", "restart", "affinity"),
 )
-_TOOL_COUNTS = (5, 20, 38, 100)
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 
 
@@ -33,7 +32,7 @@ _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 class Suites:
     rounds: int
     device: Device
-    toolsets: dict[str, Tools]
+    toolsets: list[Tools]
     ranks: Path | None
     peer_gpus: str | None = None
 
@@ -45,7 +44,7 @@ class Suites:
     def tiny_glm(self) -> Results:
         with self._pair("tiny-glm", {"source": str(tiny_glm())}) as pair:
             yield from chat.plain_chat(pair, least=0.8, slowest_start=2)
-            yield tools.grammar_cost(pair, self._tools_near(5)[1])
+            yield tools.grammar_cost(pair, self._tools_near(5))
             yield from tools.bystander(pair)
 
     def drafts(self) -> Results:
@@ -73,9 +72,9 @@ class Suites:
         source = wide_glm(self.ranks) if self.ranks else tiny_glm()
         with self._cluster({"models": {"glm": {"source": str(source)}}}) as cluster:
             to, meter = endpoint(cluster, "glm"), growth.Meter(cluster, "glm")
-            agents_tools = self._tools_near(20)[1]
+            agents_tools = self._tools_near(20)
             yield growth.unit_costs(meter, cluster, to, agents_tools)
-            many = self._tools_near(100)[1] if self.ranks else agents_tools
+            many = self._tools_near(100) if self.ranks else agents_tools
             yield from growth.tenfold(meter, to, many, min(self.rounds, 3))
             yield growth.long_run(meter, to, [THERMOSTAT])
 
@@ -99,14 +98,12 @@ class Suites:
                 yield tools.grammar_cost(pair, [THERMOSTAT])
 
     def _unseen_tools(self, pair: Pair) -> Results:
-        chosen = dict(map(self._tools_near, _TOOL_COUNTS)) if self.toolsets else {}
-        tools.warm_up(pair)
-        for name, toolset in chosen.items():
-            yield tools.unseen_tools(pair, name, toolset)
+        if self.toolsets:
+            tools.warm_up(pair)
+            yield from tools.unseen_tools(pair, self.toolsets)
 
-    def _tools_near(self, count: int) -> tuple[str, Tools]:
-        sets = self.toolsets.items() or [("thermostat", [THERMOSTAT])]
-        return min(sets, key=lambda named: abs(len(named[1]) - count))
+    def _tools_near(self, count: int) -> Tools:
+        return min(self.toolsets or [[THERMOSTAT]], key=lambda one: abs(len(one) - count))
 
     def _sized(self, model: Model) -> Model:
         """On a CPU, `vllm serve` would take nearly all of the host's memory for its KV cache."""

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import uuid
 from collections.abc import Iterator
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -61,16 +62,28 @@ def warm_up(pair: Pair) -> None:
         run(to, [chat(max_tokens=2, tools=unseen([THERMOSTAT])) for _ in range(3)])
 
 
-def unseen_tools(pair: Pair, name: str, tools: Tools) -> Row:
-    def added_ms(to: Endpoint) -> float:
-        request = chat(max_tokens=1, tools=unseen(tools))
+def unseen_tools(pair: Pair, toolsets: list[Tools]) -> Iterator[Row]:
+    """A set is a round, and is sent once: the peer's compiler remembers the rules of its tools."""
+
+    def added_ms(waiting: Iterator[Tools], to: Endpoint) -> float:
+        request = chat(max_tokens=1, tools=unseen(next(waiting)))
         # The same prompt without a tool grammar. The first of them fills the prefix cache.
         waits = [first_token_ms(to, request | {"tool_choice": "none"}) for _ in range(2)]
         return first_token_ms(to, request | {"tool_choice": "auto"}) - waits[-1]
 
-    ours, peer = pair.alternate(added_ms)
-    work = f"Wait added by {len(tools)} unseen strict tools, {name}"
-    return Row(work, "ms", ours, peer, at_most=0.2)
+    def waits(sets: list[Tools]) -> list[list[float]]:
+        sides = (partial(added_ms, iter(sets), to) for to in (pair.ours, pair.peer))
+        return alternate(len(sets), *sides)
+
+    for _, group in itertools.groupby(sorted(toolsets, key=len), key=_size_class):
+        sets = list(group)
+        work = f"Wait added by {len(sets[0])} to {len(sets[-1])} unseen strict tools"
+        yield Row(work, "ms", *waits(sets), at_most=0.2)
+    yield Row("Wait added by those sets again, under new names", "ms", *waits(toolsets))
+
+
+def _size_class(tools: Tools) -> int:
+    return (len(tools) >= 20) + (len(tools) >= 50)
 
 
 def bystander(pair: Pair) -> Iterator[Row]:
