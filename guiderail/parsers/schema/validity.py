@@ -2,9 +2,11 @@
 
 import json
 import time
+from functools import cache
 from typing import Any
 
-from jsonschema import Draft202012Validator
+import jsonschema_rs
+from jsonschema import Draft7Validator, Draft202012Validator
 from jsonschema.validators import validator_for
 
 from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
@@ -39,17 +41,34 @@ def dialect_of(schema: Any) -> Any:
 
 def schema_fault(schema: Any, seconds: float = _CHECK_SECONDS) -> str | None:
     """What is wrong with a schema, in a few words; None if nothing is."""
-    dialect = dialect_of(schema)
+    dialect, error = dialect_of(schema), None
     try:
-        error = first_error(dialect, dialect.META_SCHEMA, schema, time.thread_time() + seconds)
+        if not _is_surely_valid(dialect, schema):
+            error = first_error(dialect, dialect.META_SCHEMA, schema, time.thread_time() + seconds)
     except OutOfTimeError:
-        error = None
+        pass
     except RecursionError:
         return "it is nested too deeply"
     if error is not None:
         return f"at {pointer(error) or '/'}, {error.message[:200]}"
     broken = References(schema).broken
     return f"the reference {broken[0][:200]!r} names nothing in the schema" if broken else None
+
+
+def _is_surely_valid(dialect: Any, schema: Any) -> bool:
+    """In Python, checking a set of tools takes longer than building and compiling their grammar."""
+    try:
+        return _native_checker(dialect).is_valid(schema)
+    except ValueError:  # too deep, or a value that it cannot take
+        return False
+
+
+@cache
+def _native_checker(dialect: Any) -> jsonschema_rs.Validator:
+    """A client's schema is only ever data to it, so nothing that the schema names is fetched."""
+    if dialect not in (Draft202012Validator, Draft7Validator):
+        raise ValueError("a rare dialect")
+    return jsonschema_rs.validator_for(dialect.META_SCHEMA, validate_formats=False)
 
 
 @by_text
