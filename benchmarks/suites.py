@@ -48,10 +48,11 @@ class Suites:
             yield from tools.bystander(pair)
 
     def drafts(self) -> Results:
-        model = {"source": str(tiny_glm()), "grammar_drafts": True}
-        with self._pair("tiny-glm", model) as pair:
+        """On real weights: random ones spell a call in odd tokens, and the peer's never end it."""
+        model = {"source": SMOLLM2, "grammar_drafts": True}
+        with self._pair("smollm2", model) as pair:
             yield tools.forced_calls(pair)
-            with self._peer("tiny-glm", model | {"speculative": _NGRAM}) as (peer, _):
+            with self._peer("smollm2", model | {"speculative": _NGRAM}) as (peer, _):
                 with_ngram = Pair(pair.cluster, pair.ours, peer, self.rounds)
                 yield tools.forced_calls(with_ngram, "vllm serve with ngram")
 

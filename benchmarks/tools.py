@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import uuid
 from collections.abc import Iterator
 from functools import partial
@@ -15,7 +16,7 @@ from benchmarks.servers import Pair
 
 Tools = list[dict[str, Any]]
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "room_name": {"enum": ["living room", "kitchen", "master bedroom"]},
     "operating_mode": {"enum": ["heating", "cooling", "automatic"]},
     "fan_enabled": {"type": "boolean"},
@@ -113,15 +114,26 @@ def forced_calls(pair: Pair, peer_name: str = "vllm serve") -> Row:
     named = {"type": "function", "function": {"name": "set_thermostat"}}
     fields = {"tools": [THERMOSTAT], "tool_choice": named, "parallel_tool_calls": False}
 
+    # The tool is in the text too, for a template that would show the peer's model none.
+    shown = f"You can call this tool: {json.dumps(THERMOSTAT)}"
+    tokens: dict[Endpoint, float] = {}
+
+    def request(room: str) -> Body:
+        user = {"role": "user", "content": f"Heat the {room}, with the fan on."}
+        return chat(max_tokens=200, messages=[{"role": "system", "content": shown}, user], **fields)
+
     def calls_per_s(to: Endpoint) -> float:
-        replies, seconds = run(to, [chat(max_tokens=200, **fields) for _ in range(12)])
+        replies, seconds = run(to, map(request, _SETTINGS["room_name"]["enum"]))
         if any(reply.finish_reason == "length" for reply in replies):
-            raise RuntimeError(f"a forced call on port {to.port} did not end")
+            raise RuntimeError(f"a call of {'ours' if to == pair.ours else peer_name} did not end")
+        tokens[to] = median(reply.usage["completion_tokens"] for reply in replies)
         return len(replies) / seconds
 
     calls_per_s(pair.ours), calls_per_s(pair.peer)
     ours, peer = pair.alternate(calls_per_s)
-    work = f"Short forced calls, {pair.ours.model}"
+    work = (
+        f"Forced calls of {tokens[pair.ours]} tokens (peer: {tokens[pair.peer]}), {pair.ours.model}"
+    )
     return Row(work, "calls/s", ours, peer, peer_name, at_least=1.5)
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from guiderail.deployments.ingress.choice import Choice
 from guiderail.deployments.ingress.generation import ChoiceEvent
-from guiderail.deployments.ingress.leg import Leg, LegFinder, LegLost, engines_lost
+from guiderail.deployments.ingress.leg import LegFinder, LegLost, engines_lost
 from guiderail.deployments.messages import Admitted, Delta, EngineRequest
 from guiderail.errors import RequestError
 
