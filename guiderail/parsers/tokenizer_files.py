@@ -105,6 +105,7 @@ class JsonVocabulary(_FileVocabulary):
         spec["truncation"] = spec["padding"] = None
         self._tokenizer = Tokenizer.from_str(orjson.dumps(spec).decode())
         self._tokenizer.encode_special_tokens = True  # which means: as the text that they spell
+        self._words_stay_apart = not re.search(rb"[A-Za-z] ", b"\0".join(tokens.values()))
         super().__init__(tokens, controls, special_ids, width, stop_ids)
 
     @staticmethod
@@ -113,9 +114,25 @@ class JsonVocabulary(_FileVocabulary):
         return any(step["type"] == "ByteLevel" for step in steps)
 
     def _encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this lets other threads run and works out no offsets.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
-        return list(encoding.ids)
+        token_ids: list[int] = []
+        for piece in _cut_between_words(text) if self._words_stay_apart else (text,):
+            # Unlike `encode`, this lets other threads run and works out no offsets.
+            (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
+            token_ids += encoding.ids
+        return token_ids
+
+
+_PIECE = 32_000
+_BETWEEN_WORDS = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
+
+
+def _cut_between_words(text: str) -> Iterator[str]:
+    """`tokenizers` takes about a hundred times a text's size in memory, and slows down with it."""
+    start = 0
+    while gap := _BETWEEN_WORDS.search(text, start + _PIECE):
+        yield text[start : gap.start()]
+        start = gap.start()
+    yield text[start:]
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
