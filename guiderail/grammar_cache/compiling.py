@@ -1,5 +1,6 @@
 """The one way from a constraint to xgrammar, for the service and for engines."""
 
+import os
 import re
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,11 @@ if TYPE_CHECKING:
 
 _LOG_PREFIX = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: (Check failed: .*? is false: ?)?")
 _MAX_REASON = 500
+_MOST_THREADS = 8
+
+
+def available_threads() -> int:
+    return min(_MOST_THREADS, len(os.sched_getaffinity(0)))
 
 
 def compile_constraint(

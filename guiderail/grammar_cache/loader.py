@@ -1,7 +1,6 @@
 """How an engine gets a compiled grammar: from its own memory, then Redis, then by compiling."""
 
 import logging
-import os
 import threading
 import time
 from concurrent.futures import Future
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
 
-from guiderail.grammar_cache.compiling import compile_constraint
+from guiderail.grammar_cache.compiling import available_threads, compile_constraint
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.grammar_cache.records import CompiledForm, unpack
 from guiderail.grammar_cache.store import RedisStore, StoreUnavailableError
@@ -25,8 +24,6 @@ logger = logging.getLogger(__name__)
 MEMORY_BYTES = 512 << 20
 WARM_UP_S = 30.0
 
-_MAX_COMPILE_THREADS = 8
-
 
 class GrammarLoader:
     """Safe to share between threads. Whatever Redis does, `get` gives the right grammar."""
@@ -34,7 +31,7 @@ class GrammarLoader:
     def __init__(self, table: TokenTable, redis_url: str | None) -> None:
         self._digest = table.digest
         self._tokenizer_info = table.tokenizer_info()
-        self._threads = min(_MAX_COMPILE_THREADS, len(os.sched_getaffinity(0)))
+        self._threads = available_threads()
         self._store = RedisStore(redis_url) if redis_url else None
         self._tally = Tally(self._store)
         self._lock = threading.Lock()

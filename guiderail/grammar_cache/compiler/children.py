@@ -71,10 +71,12 @@ class Worker:
         """For good: only root could raise it again."""
         with suppress(psutil.Error, OSError):
             niceness = self._process.nice() + _PRIORITY_STEP
-            self._process.nice(min(niceness, _LOWEST_PRIORITY))
-            # Ray starts its own workers near the end of the scale, and this is what lies below.
-            if niceness > _LOWEST_PRIORITY:
-                os.sched_setscheduler(self._process.pid, os.SCHED_IDLE, os.sched_param(0))
+            for thread in self._process.threads():  # each has a priority of its own on Linux
+                with suppress(ProcessLookupError):
+                    os.setpriority(os.PRIO_PROCESS, thread.id, min(niceness, _LOWEST_PRIORITY))
+                    # Ray starts its workers near the end of the scale; this is what lies below.
+                    if niceness > _LOWEST_PRIORITY:
+                        os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
 
     def kill(self) -> None:
         with suppress(psutil.Error):

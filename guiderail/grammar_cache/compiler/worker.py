@@ -20,7 +20,8 @@ from guiderail.grammar_cache.compiler.protocol import (
     framed,
     receive,
 )
-from guiderail.grammar_cache.compiling import compile_constraint, reason_of
+from guiderail.grammar_cache.compiling import available_threads, compile_constraint, reason_of
+from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.grammar_cache.records import CompiledForm, pack, unpack
 from guiderail.grammar_cache.slim import slim
 
@@ -72,9 +73,12 @@ def _cap_memory(more_bytes: int | None) -> None:
 def _compile(
     vocabulary: xgrammar.TokenizerInfo, job: Job
 ) -> tuple[xgrammar.CompiledGrammar | None, Verdict]:
+    # Our own tool grammars are bounded in cost. A client's may run for long, so it gets one core.
+    is_ours = job.constraint.type is ConstraintType.FULL_ASSISTANT_EBNF
     started = time.process_time()
     try:
-        grammar = compile_constraint(vocabulary, job.constraint)
+        threads = available_threads() if is_ours else 1
+        grammar = compile_constraint(vocabulary, job.constraint, threads)
         compile_s = time.process_time() - started
         _check_first_step(grammar)
     except Exception as error:
