@@ -123,7 +123,8 @@ def _front_app(config: Config, site: Site) -> Json:
     settings = FrontSettings.model_validate(shared | decided)
     user_config = settings.model_dump(mode="json", exclude_defaults=True)
     # An ingress holds a request for its whole stream; the others for as long as they compute.
-    targets = {INGRESS: 128, PREPROCESSOR: 4, GRAMMAR_SERVICE: 4}
+    # docs/performance.md works these out, under "Sizing".
+    targets = {INGRESS: 64, PREPROCESSOR: 2, GRAMMAR_SERVICE: 4}
     return {
         "name": FRONT_APP,
         "route_prefix": "/",
