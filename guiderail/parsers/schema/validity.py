@@ -15,6 +15,7 @@ from guiderail.parsers.schema.references import References
 
 # A schema too large to check in this much CPU time is taken to be valid.
 _CHECK_SECONDS = 1.0
+_SHALLOW_DEPTH = 64
 
 
 def load_json(text: str) -> Any:
@@ -58,9 +59,24 @@ def schema_fault(schema: Any, seconds: float = _CHECK_SECONDS) -> str | None:
 def _is_surely_valid(dialect: Any, schema: Any) -> bool:
     """In Python, checking a set of tools takes longer than building and compiling their grammar."""
     try:
-        return _native_checker(dialect).is_valid(schema)
-    except ValueError:  # too deep, or a value that it cannot take
+        return _is_shallow(schema) and _native_checker(dialect).is_valid(schema)
+    except ValueError:  # a value that it cannot take
         return False
+
+
+def _is_shallow(schema: Any) -> bool:
+    """Finished calls are validated in Python, so Python decides what is too deep."""
+    level = [schema]
+    for _ in range(_SHALLOW_DEPTH):
+        containers = (one for one in level if isinstance(one, dict | list))
+        level = [
+            child
+            for one in containers
+            for child in (one.values() if isinstance(one, dict) else one)
+        ]
+        if not level:
+            return True
+    return False
 
 
 @cache
