@@ -67,7 +67,9 @@ async def _cached_percent(to: Endpoint) -> float:
 
 def _use_rays_router(cluster: Cluster, name: str) -> None:
     def running() -> set[str]:
-        replicas = cluster.replicas(engine_app(name), ENGINE_DEPLOYMENT)
+        deployments = cluster.serve_details()["applications"][engine_app(name)]["deployments"]
+        # An application lists no deployments while Serve builds it anew.
+        replicas = deployments.get(ENGINE_DEPLOYMENT, {}).get("replicas", [])
         return {one["replica_id"] for one in replicas if one["state"] == "RUNNING"}
 
     applications = cluster.serve_details()["applications"].values()
