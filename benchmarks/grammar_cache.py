@@ -89,21 +89,25 @@ async def service_wait(cache, table, constraint):
     return time.perf_counter() - started
 
 
-def engine_wait(table, redis_url, constraint, warm_keys=0):
+def engine_wait(table, redis_url, constraint, warm_keys=0, quick=False):
     """On a new engine. Without a Redis, that is the time to compile there."""
     with closing(GrammarLoader(table, redis_url)) as engine:
         engine.warm(warm_keys)
         engine.get(OPENER)
         started = time.perf_counter()
-        engine.get(constraint)
+        engine.get(constraint, quick=quick)
         return time.perf_counter() - started
 
 
 async def measure_kind(cache, table, constraint, rounds):
     unseen_s = await service_wait(cache, table, constraint)
     await cache.settle()
+    quick = cache.is_quick(constraint.key(table.digest))
     pairs = [
-        (engine_wait(table, cache.redis_url, constraint), engine_wait(table, None, constraint))
+        (
+            engine_wait(table, cache.redis_url, constraint, quick=quick),
+            engine_wait(table, None, constraint),
+        )
         for _ in range(rounds)
     ]
     seen_s, compile_s = map(statistics.median, zip(*pairs, strict=True))

@@ -11,7 +11,13 @@ from ray.serve import metrics
 from ray.serve.exceptions import BackPressureError
 
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, call_with_retry, detached
-from guiderail.deployments.messages import GrammarRequest, Refusal, encode, grammar_replies
+from guiderail.deployments.messages import (
+    GrammarReady,
+    GrammarRequest,
+    Refusal,
+    encode,
+    grammar_replies,
+)
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType
@@ -36,6 +42,7 @@ class GrammarClient:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self._checked_at: LRUCache[str, float] = LRUCache(_KNOWN_KEYS)
+        self._quick: LRUCache[str, bool] = LRUCache(_KNOWN_KEYS)
         self._calls: dict[str, asyncio.Task[RequestError | None]] = {}
         self._lookups = metrics.Counter(
             "guiderail_grammar_lookups",
@@ -47,23 +54,27 @@ class GrammarClient:
 
     async def ensure(
         self, request_id: str, model: str, table_digest: str, constraint: Constraint
-    ) -> None:
-        """Returns once the grammar is known to compile. Raises RequestError, without `param`."""
+    ) -> bool:
+        """Returns once the grammar is known to compile, and says whether it does so quickly.
+
+        Raises RequestError, without `param`.
+        """
         key = constraint.key(table_digest)
         checked_at = self._checked_at.get(key)
         result = "asked" if checked_at is None else "known"
         self._lookups.inc(tags={"type": constraint.type.value, "result": result})
         if checked_at is not None and time.monotonic() - checked_at < RECHECK_S:
-            return
+            return self._quick.get(key, False)
         if key not in self._calls:
             request = GrammarRequest(request_id, model, constraint, table_digest)
             self._calls[key] = detached(self._check(key, request), request_id)
         if checked_at is None and (error := await asyncio.shield(self._calls[key])) is not None:
             raise RequestError(error.message, code=error.code, status=error.status)
+        return self._quick.get(key, False)
 
     async def _check(self, key: str, request: GrammarRequest) -> RequestError | None:
         try:
-            await self._ask(request)
+            self._quick[key] = (await self._ask(request)).quick
         except RequestError as error:
             if error.status == 400:
                 self._checked_at.pop(key, None)
@@ -75,12 +86,13 @@ class GrammarClient:
         self._checked_at[key] = time.monotonic()
         return None
 
-    async def _ask(self, request: GrammarRequest) -> None:
+    async def _ask(self, request: GrammarRequest) -> GrammarReady:
         give_up_at = time.monotonic() + REPLACEMENT_WAIT_S
         while isinstance(reply := grammar_replies.decode(await self._call(request)), Refusal):
             if reply.code != NOT_READY or time.monotonic() > give_up_at:
                 raise reply.error()
             await asyncio.sleep(RETRY_PAUSE_S)
+        return reply
 
     async def _call(self, request: GrammarRequest) -> bytes:
         """Waits as long as the service shows signs of life, since it bounds its own waits."""

@@ -66,7 +66,8 @@ class GrammarService:
         request = grammar_requests.decode(payload)
         try:
             digest = await self._digest(request.model, request.table_digest)
-            return encode(GrammarReady(await self._cache.ensure(digest, request.constraint)))
+            key = await self._cache.ensure(digest, request.constraint)
+            return encode(GrammarReady(key, self._cache.is_quick(key)))
         except RequestError as error:
             return encode(Refusal.of(error))
 

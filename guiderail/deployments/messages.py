@@ -50,6 +50,7 @@ class Prepared(_Message, frozen=True, tag=1):
     table_digest: str
     constraint: Constraint | None = None
     images: tuple[bytes, ...] = ()
+    quick_grammar: bool = False
 
 
 class GrammarRequest(_Message, frozen=True):
@@ -62,6 +63,8 @@ class GrammarRequest(_Message, frozen=True):
 
 class GrammarReady(_Message, frozen=True, tag=2):
     key: str
+    quick: bool = False
+    """An engine should compile it at once, without looking in Redis."""
 
 
 class Sampling(_Message, frozen=True):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 from ray.serve.metrics import Counter
 
 from guiderail.deployments import messages
@@ -63,23 +64,28 @@ class Preprocessor:
             prompt = render(family, request.prompt)
         else:
             prompt = await self._in_thread(render, family, request.prompt)
-        constraint = None if request.tokens_only else await self._constraint(request, family)
-        return with_constraint(family, prompt, constraint)
+        constraint, quick = await self._constraint(request, family)
+        return replace(with_constraint(family, prompt, constraint), quick_grammar=quick)
 
-    async def _constraint(self, request: PrepareRequest, family: Family) -> Constraint | None:
+    async def _constraint(
+        self, request: PrepareRequest, family: Family
+    ) -> tuple[Constraint | None, bool]:
+        """Also says whether the constraint is quick to compile."""
         prompt = request.prompt
         has_tools = isinstance(prompt, Conversation) and bool(prompt.offered_tools)
-        if not has_tools and prompt.answer is None:
-            return None
+        if request.tokens_only or not (has_tools or prompt.answer):
+            return None, False
         level = self._catalog.models[request.model].tool_grammar
         refusal = None
         for attempt in (level, "names") if has_tools and level == "full" else (level,):
             constraint = await self._build(family, prompt, attempt)
             if constraint is None:
-                return None
+                return None, False
             try:
                 digest = family.vocabulary.table.digest
-                await self._grammars.ensure(request.request_id, request.model, digest, constraint)
+                quick = await self._grammars.ensure(
+                    request.request_id, request.model, digest, constraint
+                )
             except RequestError as error:
                 if error.status != 400:
                     raise
@@ -88,7 +94,7 @@ class Preprocessor:
             if refusal:
                 logger.warning("Request %s: only tool names are constrained", request.request_id)
                 self._loosened.inc(tags={"model": request.model})
-            return constraint
+            return constraint, quick
         assert refusal is not None
         param = prompt.answer.param if prompt.answer else "tools"
         raise RequestError(f"{param}: {refusal.message}", param=param, code=refusal.code)

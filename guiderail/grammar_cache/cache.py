@@ -24,6 +24,7 @@ REFUSAL_EXPIRY_S = 600.0
 
 _REMEMBERED_VERDICTS = 20_000
 _LONGEST_POLL_S = 0.1
+_QUICK_S = 0.01
 
 Observer = Callable[[ConstraintType, str, float], None]
 
@@ -35,6 +36,7 @@ class _Remembered:
     refusal: str | None
     limits: Limits
     lifetime_s: float
+    compile_s: float
 
 
 class GrammarCache:
@@ -84,6 +86,11 @@ class GrammarCache:
             raise RequestError(refusal, code="invalid_grammar")
         return key
 
+    def is_quick(self, key: str) -> bool:
+        """Whether an ensured grammar compiles too quickly for asking Redis to be worth a wait."""
+        known = self._memory.get(key)
+        return known is not None and known.compile_s < _QUICK_S
+
     async def counts(self) -> Counts:
         return await asyncio.to_thread(self._tally.counts)
 
@@ -120,7 +127,7 @@ class GrammarCache:
                 pause_s = min(pause_s * 1.5, _LONGEST_POLL_S)
         if isinstance(found, Entry):
             self._count(job.constraint.type, "hits")
-            self._remember(job, found.refusal)
+            self._remember(job, found.refusal, found.compile_s)
             return found.refusal
         renewing = self._spawn(_keep_renewing(store, found))
         try:
@@ -187,11 +194,12 @@ class GrammarCache:
         verdict = compilation.verdict
         self._count(kind, "compiles" if verdict.refusal is None else "refusals")
         self._count(kind, "compile_seconds", verdict.compile_s)
-        self._remember(job, verdict.refusal)
+        self._remember(job, verdict.refusal, verdict.compile_s)
         return compilation
 
-    def _remember(self, job: Job, refusal: str | None) -> None:
-        self._memory[job.key] = _Remembered(refusal, job.limits, self._lifetime_s(refusal))
+    def _remember(self, job: Job, refusal: str | None, compile_s: float) -> None:
+        lifetime_s = self._lifetime_s(refusal)
+        self._memory[job.key] = _Remembered(refusal, job.limits, lifetime_s, compile_s)
 
     def _lifetime_s(self, refusal: str | None) -> float:
         return self.expiry_s if refusal is None else min(self.expiry_s, REFUSAL_EXPIRY_S)

@@ -38,8 +38,11 @@ class GrammarLoader:
         self._held: LRUCache[str, CompiledGrammar] = LRUCache(MEMORY_BYTES, _size_of)
         self._under_way: dict[str, Future[CompiledGrammar]] = {}
 
-    def get(self, constraint: Constraint) -> "CompiledGrammar":
-        """Blocks. Raises xgrammar's error for a spec that does not compile."""
+    def get(self, constraint: Constraint, *, quick: bool = False) -> "CompiledGrammar":
+        """Blocks. Raises xgrammar's error for a spec that does not compile.
+
+        Redis is not asked for a grammar that the service found `quick` to compile.
+        """
         key = constraint.key(self._digest)
         self._tally.use(self._digest, key)
         with self._lock:
@@ -50,7 +53,7 @@ class GrammarLoader:
             self._tally.add(constraint.type, "engine_hits")
             return grammar if pending is None else pending.result()
         try:
-            grammar = self._obtain(key, constraint)
+            grammar = self._obtain(key, constraint, ask_redis=not quick)
             self._hold(key, grammar)
             outcome.set_result(grammar)
             return grammar
@@ -90,11 +93,11 @@ class GrammarLoader:
             if entry is None or entry.refusal is not None:
                 store.unrank(self._digest, key)
             elif entry.has_compiled_form or entry.compile_s < left_s:
-                warmed[key] = self._obtain(key, entry.constraint)
+                warmed[key] = self._obtain(key, entry.constraint, ask_redis=entry.has_compiled_form)
                 room -= _size_of(warmed[key])
 
-    def _obtain(self, key: str, constraint: Constraint) -> "CompiledGrammar":
-        if self._store is not None:
+    def _obtain(self, key: str, constraint: Constraint, *, ask_redis: bool) -> "CompiledGrammar":
+        if self._store is not None and ask_redis:
             with suppress(StoreUnavailableError):
                 if (grammar := self._load(self._store, key)) is not None:
                     self._tally.add(constraint.type, "engine_loads")

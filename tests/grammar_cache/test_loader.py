@@ -102,3 +102,14 @@ def test_the_ranking_is_bounded_and_old_counts_fade(redis, store, monkeypatch):
     assert redis.client.zcard(ranking) <= 10
     assert redis.client.ttl(ranking) > 0
     assert store.most_used(DIGEST)[0] == "today"
+
+
+def test_a_quick_grammar_is_compiled_without_asking_redis(redis, new_loader):
+    def reads():
+        return redis.client.info("commandstats").get("cmdstat_mget", {}).get("calls", 0)
+
+    engine = new_loader(redis.url)
+    engine.get(cheap(), quick=True)
+    assert reads() == 0
+    engine.get(cheap())
+    assert reads() == 1

@@ -13,7 +13,7 @@ from guiderail.deployments.grammar_service import GrammarService
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.compiler.pool import CompilerPool
 from guiderail.parsers.registry import load_family
-from tests.support.cache_cases import cheap, eventually, regex
+from tests.support.cache_cases import cheap, costly, eventually, regex
 from tests.support.model_files import smollm2_files
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -146,3 +146,9 @@ async def test_limits_and_redis_change_in_place(handle, ensure, config, redis):
     await handle.service.reconfigure(changed)
     assert "0.05 s" in (await error_of(ensure(regex(".{0,100}")))).message
     assert list(redis.client.info("keyspace")) == ["db1"]
+
+
+async def test_engines_are_told_which_grammars_are_not_worth_a_look_in_redis(ensure, monkeypatch):
+    monkeypatch.setattr("guiderail.grammar_cache.cache._QUICK_S", 0.04)  # far from both
+    quick, slow = cheap(), costly()
+    assert [await ensure(one) for one in (quick, slow, quick)] == [True, False, True]

@@ -30,7 +30,7 @@ class CachedGrammarBackend(StructuredOutputBackend):
         The matcher keeps the model's own, which the compiled grammar knows.
         """
         order = _orders.decode(grammar_spec)
-        compiled = self._loader.get(order.constraint)
+        compiled = self._loader.get(order.constraint, quick=order.quick)
         matcher = xgrammar.GrammarMatcher(compiled)
         for position, token_id in enumerate(order.replay):
             if not matcher.accept_token(token_id):

@@ -39,6 +39,7 @@ class GrammarOrder(msgspec.Struct, frozen=True, array_like=True):
 
     constraint: Constraint
     replay: tuple[int, ...]
+    quick: bool = False
 
 
 @dataclass(frozen=True)

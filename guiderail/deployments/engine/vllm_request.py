@@ -30,7 +30,9 @@ class _CheckedParams(SamplingParams):
 def sampling_params(request: EngineRequest, keywords: dict[str, Any]) -> SamplingParams:
     grammar = None
     if (constraint := request.prepared.constraint) is not None:
-        order = msgspec.json.encode(GrammarOrder(constraint, request.generated))
+        order = msgspec.json.encode(
+            GrammarOrder(constraint, request.generated, request.prepared.quick_grammar)
+        )
         grammar = StructuredOutputsParams(grammar=order.decode())
     return _CheckedParams(
         **keywords,
