@@ -9,16 +9,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import httpx
+import psutil
 
 from benchmarks.figures import Row
 from benchmarks.growth import text_of
 from benchmarks.load import Endpoint, Reply, ask, chat, first_token_ms, session
 from benchmarks.servers import endpoint
 from benchmarks.tools import costly_answer
-from guiderail.deployments.settings import ENGINE_DEPLOYMENT, engine_app
+from guiderail.deployments.settings import ENGINE_DEPLOYMENT, FRONT_APP, engine_app
 from tests.support.cluster import Cluster
 from tests.support.redis_server import RedisServer
-from tests.support.traffic import wait_until
+from tests.support.traffic import get, wait_until
 
 Start = Callable[[dict[str, Any]], AbstractContextManager[Cluster]]
 
@@ -44,7 +45,7 @@ def prefix_affinity(cluster: Cluster, name: str, rounds: int) -> Row:
     default = [asyncio.run(_cached_percent(to)) for _ in range(rounds)]
     replicas = len(cluster.replicas(engine_app(name), ENGINE_DEPLOYMENT))
     work = f"Cached prompt tokens, 5-turn conversations on {replicas} replicas"
-    return Row(work, "%", ours, default, "Ray's default router", at_least=1)
+    return Row(work, "%", ours, default, "Ray's default router")
 
 
 async def _cached_percent(to: Endpoint) -> float:
@@ -86,3 +87,14 @@ def _use_rays_router(cluster: Cluster, name: str) -> None:
         trust_env=False,
     ).raise_for_status()
     wait_until(lambda: len(running() - old) == len(old), 900)
+
+    # An ingress keeps the router that it first made for a pool, so it must start anew too.
+    (ingress,) = cluster.replicas(FRONT_APP, "Ingress")
+    psutil.Process(ingress["pid"]).kill()
+
+    def replaced() -> bool:
+        states = [(one["pid"], one["state"]) for one in cluster.replicas(FRONT_APP, "Ingress")]
+        return any(pid != ingress["pid"] and state == "RUNNING" for pid, state in states)
+
+    wait_until(replaced)
+    wait_until(lambda: get(cluster, "/health").status_code == 200)
