@@ -93,7 +93,7 @@ def _use_rays_router(cluster: Cluster, name: str) -> None:
     psutil.Process(ingress["pid"]).kill()
 
     def replaced() -> bool:
-        states = [(one["pid"], one["state"]) for one in cluster.replicas(FRONT_APP, "Ingress")]
+        states = [(one.get("pid"), one["state"]) for one in cluster.replicas(FRONT_APP, "Ingress")]
         return any(pid != ingress["pid"] and state == "RUNNING" for pid, state in states)
 
     wait_until(replaced)
