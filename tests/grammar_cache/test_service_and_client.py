@@ -1,17 +1,20 @@
 """The two deployment classes, joined by a handle that calls the service in this process."""
 
 import asyncio
+import json
 
 import pytest
 import pytest_asyncio
 from ray.exceptions import ActorUnavailableError
 from ray.serve.exceptions import BackPressureError
 
-from guiderail.deployments import grammar_client, grammar_service
+from guiderail.deployments import grammar_client, grammar_service, messages
 from guiderail.deployments.grammar_client import GrammarClient
 from guiderail.deployments.grammar_service import GrammarService
+from guiderail.deployments.preprocessor import Preprocessor
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.compiler.pool import CompilerPool
+from guiderail.parsers.conversation import Conversation, Message, Tool
 from guiderail.parsers.registry import load_family
 from tests.support.cache_cases import cheap, costly, eventually, regex
 from tests.support.model_files import smollm2_files
@@ -152,3 +155,20 @@ async def test_engines_are_told_which_grammars_are_not_worth_a_look_in_redis(ens
     monkeypatch.setattr("guiderail.grammar_cache.cache._QUICK_S", 0.04)  # far from both
     quick, slow = cheap(), costly()
     assert [await ensure(one) for one in (quick, slow, quick)] == [True, False, True]
+
+
+async def test_a_refused_tool_grammar_falls_back_to_the_native_form(handle, config):
+    config["grammars"] = {"compile_timeout_s": 0.2}
+    await handle.service.reconfigure(config)
+    preprocessor = Preprocessor(handle)
+    await preprocessor.reconfigure(config)
+    counted = {f"p{n}": {"type": "string", "pattern": f"^[^{n}]{{1,30}}$"} for n in range(4)}
+    function = {"name": "save", "strict": True, "parameters": {"properties": counted}}
+    tool = Tool("save", json.dumps({"type": "function", "function": function}), strict=True)
+    chat = Conversation((Message("user", ("Go.",)),), (tool,))
+
+    request = messages.encode(messages.PrepareRequest("request", "small", chat))
+    prepared = messages.prepare_replies.decode(await preprocessor.prepare(request))
+
+    assert (await handle.service.stats())["full_assistant_ebnf"]["refusals"] == 1
+    assert prepared.constraint == load_family(str(smollm2_files())).constraint(chat, "names")
