@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chat, growth, parsing, sharing, tools
+from benchmarks import chat, growth, huge, parsing, sharing, tools
 from benchmarks.figures import Row
 from benchmarks.servers import Pair, endpoint, vllm_serve
 from benchmarks.tools import THERMOSTAT, Tools
@@ -46,6 +46,7 @@ class Suites:
             yield from chat.plain_chat(pair, least=0.8, slowest_start=2)
             yield tools.grammar_cost(pair, self._tools_near(5))
             yield from tools.bystander(pair)
+            yield from huge.bystander(pair)
 
     def drafts(self) -> Results:
         """On real weights: random ones spell a call in odd tokens, and the peer's never end it."""

@@ -22,3 +22,12 @@ class RequestError(Exception):
         self.param = param
         self.code = code
         self.status = status
+
+
+def context_exceeded(context: int, prompt_tokens: int | str) -> RequestError:
+    return RequestError(
+        f"This model's maximum context length is {context} tokens. However, "
+        f"the prompt has {prompt_tokens} tokens, and the answer needs at least one more.",
+        param="prompt",
+        code="context_length_exceeded",
+    )

@@ -42,6 +42,8 @@ class PrepareRequest(_Message, frozen=True):
     prompt: Conversation | PlainPrompt
     tokens_only: bool = False
     """For counting tokens: no grammar is built."""
+    context: int | None = None
+    """The model's context length. A prompt that fills it is refused before it reaches an engine."""
 
 
 class Prepared(_Message, frozen=True, tag=1):

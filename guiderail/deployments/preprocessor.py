@@ -15,7 +15,7 @@ from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_client import GrammarClient
 from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
 from guiderail.deployments.metrics import start_at_zero
-from guiderail.deployments.preparation import constrain, render, with_constraint
+from guiderail.deployments.preparation import constrain, tokenized
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint
@@ -61,11 +61,11 @@ class Preprocessor:
     async def _prepare(self, request: PrepareRequest, size: int) -> Prepared:
         family = await self._catalog.family(request.model)
         if size < _SMALL_REQUEST_BYTES:
-            prompt = render(family, request.prompt)
+            prepared = tokenized(family, request.prompt, request.context)
         else:
-            prompt = await self._in_thread(render, family, request.prompt)
+            prepared = await self._in_thread(tokenized, family, request.prompt, request.context)
         constraint, quick = await self._constraint(request, family)
-        return replace(with_constraint(family, prompt, constraint), quick_grammar=quick)
+        return replace(prepared, constraint=constraint, quick_grammar=quick)
 
     async def _constraint(
         self, request: PrepareRequest, family: Family

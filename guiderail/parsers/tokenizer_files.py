@@ -7,6 +7,8 @@ import threading
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,30 @@ from guiderail.parsers.vocabulary import Vocabulary
 SEGMENT_CACHE_BYTES = 128 << 20
 _CACHE_ENTRY_OVERHEAD = 400
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+_tokens_left: ContextVar[int | None] = ContextVar("tokens_left", default=None)
+
+
+class TooManyTokens(Exception):
+    """The texts encoded under a `token_ceiling` have passed it."""
+
+
+@contextmanager
+def token_ceiling(tokens: int) -> Iterator[None]:
+    """Makes encoding give up, even in the middle of a text, past this many tokens in all."""
+    before = _tokens_left.set(tokens)
+    try:
+        yield
+    finally:
+        _tokens_left.reset(before)
+
+
+def _counted(token_ids: list[int]) -> list[int]:
+    if (left := _tokens_left.get()) is not None:
+        if len(token_ids) > left:
+            raise TooManyTokens
+        _tokens_left.set(left - len(token_ids))
+    return token_ids
 
 
 class _FileVocabulary(Vocabulary):
@@ -55,7 +81,7 @@ class _FileVocabulary(Vocabulary):
         with self._lock:
             known = self._segments.get(text)
         if known is not None:
-            return known[0].tolist()
+            return _counted(known[0].tolist())
         # JSON can spell half of a surrogate pair, which UTF-8 cannot.
         token_ids = self._encode(text if text.isascii() else _SURROGATE.sub("\ufffd", text))
         size = sys.getsizeof(text) + 4 * len(token_ids) + _CACHE_ENTRY_OVERHEAD
@@ -115,24 +141,32 @@ class JsonVocabulary(_FileVocabulary):
 
     def _encode(self, text: str) -> list[int]:
         token_ids: list[int] = []
-        for piece in _cut_between_words(text) if self._words_stay_apart else (text,):
+        for piece in _pieces(text, self._words_stay_apart):
             # Unlike `encode`, this lets other threads run and works out no offsets.
             (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
-            token_ids += encoding.ids
+            token_ids += _counted(encoding.ids)
         return token_ids
 
 
 _PIECE = 32_000
-_BETWEEN_WORDS = re.compile(r"(?<=[A-Za-z]) (?=[A-Za-z])")
+_LONGEST_PIECE = 2_000_000
+_BETWEEN_WORDS = re.compile(r" (?<=[A-Za-z] )(?=[A-Za-z])")
 
 
-def _cut_between_words(text: str) -> Iterator[str]:
-    """`tokenizers` takes about a hundred times a text's size in memory, and slows down with it."""
+def _pieces(text: str, words_stay_apart: bool) -> Iterator[str]:
+    """`tokenizers` takes about a hundred times a text's size in memory, and slows down with it.
+
+    A cut between words changes no id. One at `_LONGEST_PIECE` may split a token in two.
+    """
     start = 0
-    while gap := _BETWEEN_WORDS.search(text, start + _PIECE):
-        yield text[start : gap.start()]
-        start = gap.start()
-    yield text[start:]
+    while len(text) - start > _PIECE:
+        end = start + _LONGEST_PIECE
+        if words_stay_apart and (gap := _BETWEEN_WORDS.search(text, start + _PIECE, end)):
+            end = gap.start()
+        yield text[start:end]
+        start = end
+    if start < len(text):
+        yield text[start:]
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -191,5 +225,5 @@ class TiktokenVocabulary(_FileVocabulary):
     def _encode(self, text: str) -> list[int]:
         token_ids: list[int] = []
         for chunk in _kimi_chunks(text):
-            token_ids += self._encoding.encode_ordinary(chunk)
+            token_ids += _counted(self._encoding.encode_ordinary(chunk))
         return token_ids

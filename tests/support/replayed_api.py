@@ -5,12 +5,14 @@ This tests the HTTP layer and the dialects. Whatever needs an engine is tested i
 
 import asyncio
 import json
+from dataclasses import replace
 
 import httpx
 
 from guiderail.deployments.ingress.api.app import create_app
 from guiderail.deployments.ingress.choice import Choice
 from guiderail.deployments.ingress.generation import Tokenized, Usage
+from guiderail.deployments.ingress.sealed_prompt import SealedPrompt
 from guiderail.deployments.messages import Delta, TokenLogprobs
 from guiderail.deployments.preparation import check_token_ids
 from guiderail.deployments.settings import FrontSettings
@@ -122,6 +124,7 @@ class ReplayedPipeline:
         return list(FOLDERS)
 
     async def open(self, generation, caller):
+        generation = replace(generation, prompts=tuple(map(_opened, generation.all_prompts)))
         self.generation, self.caller = generation, caller
         await self.admission.wait()
         if self.refusal:
@@ -130,7 +133,7 @@ class ReplayedPipeline:
         return self.run
 
     async def tokenize(self, model, prompt, caller):
-        return Tokenized(_token_ids(_family(model), prompt), 8192)
+        return Tokenized(_token_ids(_family(model), _opened(prompt)), 8192)
 
     async def token_bytes(self, model, token_ids, caller):
         check_token_ids(_family(model), tuple(token_ids), param="tokens")
@@ -189,6 +192,10 @@ def _family(model):
     if model not in FOLDERS:
         raise RequestError("No such model", param="model", status=404)
     return model_files.family_of(FOLDERS[model]())
+
+
+def _opened(prompt):
+    return prompt.prompt.open() if isinstance(prompt, SealedPrompt) else prompt
 
 
 def _token_ids(family, prompt):

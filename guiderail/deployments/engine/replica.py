@@ -26,7 +26,7 @@ from guiderail.deployments.messages import (
     count_ids,
 )
 from guiderail.deployments.settings import Device, EngineSettings
-from guiderail.errors import RequestError
+from guiderail.errors import RequestError, context_exceeded
 from guiderail.parsers.registry import load_family
 
 
@@ -174,12 +174,7 @@ class EngineReplica:
 
     def _check_context(self, prompt_tokens: int) -> None:
         if prompt_tokens >= self._max_model_len:
-            raise RequestError(
-                f"This model's maximum context length is {self._max_model_len} tokens. However, "
-                f"the prompt has {prompt_tokens} tokens, and the answer needs at least one more.",
-                param="prompt",
-                code="context_length_exceeded",
-            )
+            raise context_exceeded(self._max_model_len, prompt_tokens)
 
     def _has_stopped(self, request: EngineRequest) -> bool:
         generated = request.generated

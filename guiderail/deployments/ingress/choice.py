@@ -1,6 +1,7 @@
 """One choice of a response: an engine's deltas in, a dialect's events out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from guiderail.deployments.ingress.fit import FitCheck
 from guiderail.deployments.ingress.generation import ChoiceEvent, Finish, Logprob, Logprobs
@@ -24,7 +25,10 @@ class Choice:
         prompt: Conversation | PlainPrompt,
         stop: Sequence[str] = (),
         sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
+        *,
+        off_loop: bool = False,
     ) -> None:
+        """With `off_loop`, `feed` may leave the Finish to `late_events`."""
         self._table = family.vocabulary.table
         self._parser = (
             family.parser(prompt)
@@ -34,9 +38,10 @@ class Choice:
         self._stops = StopStrings(stop) if stop else None
         self._min_tokens = sampling.min_tokens
         self._text_stop_ids = set(sampling.stop_token_ids) - self._table.control_ids
-        self.fit = FitCheck(prompt)
+        self.fit = FitCheck(prompt, off_loop=off_loop)
         self.generated: list[int] = []
         self.finished = False
+        self._held_finish: Finish | None = None
 
     @property
     def completion_tokens(self) -> int:
@@ -58,12 +63,26 @@ class Choice:
         if delta.logprobs and len(self.generated) > before:
             events.append(self._logprobs(self.generated[before:], delta.logprobs))
         if self._stops and self._stops.matched is not None:
-            events.append(self._finish("stop", whole=True))
+            events += self._unless_checking(self._finish("stop", whole=True))
         elif reason is not None:
             whole = reason == "stop" and not ends_on_text
             events += self._last_events(whole=whole)
-            events.append(self._finish(reason, whole=whole))
+            events += self._unless_checking(self._finish(reason, whole=whole))
         return events
+
+    async def late_events(self) -> list[ChoiceEvent]:
+        """The Finish, if `feed` held it back for checks that were still under way."""
+        if self._held_finish is None:
+            return []
+        if self.fit.under_way:
+            await self.fit.under_way
+        return [replace(self._held_finish, misfits=tuple(self.fit.misfits))]
+
+    def _unless_checking(self, finish: Finish) -> list[Finish]:
+        if not self.fit.under_way:
+            return [finish]
+        self._held_finish = finish
+        return []
 
     def _read(self, token_ids: list[int]) -> list[Event]:
         if self._stops is None:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from guiderail.deployments.ingress.sealed_prompt import SealedPrompt
 from guiderail.deployments.messages import Sampling
 from guiderail.parsers.conversation import Conversation, PlainPrompt
 from guiderail.parsers.events import Event
 from guiderail.parsers.schema.validation import Misfit
+
+AnyPrompt = Conversation | PlainPrompt | SealedPrompt
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,12 @@ class Generation:
     user: str | None = None
     prompt_param: str = "messages"
     """The dialect's name for the prompt, for errors about it."""
+    sealed: tuple[SealedPrompt, ...] = ()
+    """Takes the place of `prompts` in a huge request."""
+
+    @property
+    def all_prompts(self) -> tuple[AnyPrompt, ...]:
+        return self.prompts or self.sealed
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,7 @@ class Run(Protocol):
 
 @dataclass(frozen=True)
 class Tokenized:
-    token_ids: list[int]
+    token_ids: Sequence[int]
     max_model_len: int | None
     """None while the model has no replica to say it."""
 
@@ -109,9 +118,7 @@ class Pipeline(Protocol):
     async def open(self, generation: Generation, caller: Caller) -> Run:
         """Returns once engines have admitted every choice, so a refusal precedes the headers."""
 
-    async def tokenize(
-        self, model: str, prompt: Conversation | PlainPrompt, caller: Caller
-    ) -> Tokenized: ...
+    async def tokenize(self, model: str, prompt: AnyPrompt, caller: Caller) -> Tokenized: ...
 
     async def token_bytes(
         self, model: str, token_ids: Sequence[int], caller: Caller

@@ -15,11 +15,13 @@ from guiderail.deployments.calls import RETRY_PAUSE_S, call_with_retry
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report
 from guiderail.deployments.ingress.arms import opening, order_arms
+from guiderail.deployments.ingress.child import in_child
 from guiderail.deployments.ingress.choice import Choice
-from guiderail.deployments.ingress.generation import Caller, Generation, Tokenized
+from guiderail.deployments.ingress.generation import AnyPrompt, Caller, Generation, Tokenized
 from guiderail.deployments.ingress.leg import LegFinder, PoolDown, StalePrompt
 from guiderail.deployments.ingress.pools import Pools, broadcast
 from guiderail.deployments.ingress.run import EngineRun
+from guiderail.deployments.ingress.sealed_prompt import ModelFiles, SealedPrompt
 from guiderail.deployments.ingress.turn import Turn
 from guiderail.deployments.messages import (
     EngineRequest,
@@ -37,6 +39,10 @@ from guiderail.parsers.family import Family
 
 # Beyond a compile and its looser second try.
 _PREPARE_SLACK_S = 30
+# From here on, asking an engine for its context costs little beside tokenizing the prompt.
+_LONG_PROMPT_BYTES = limits.MIB
+# More than this is not copied into calls to engines in one go.
+_BYTES_AT_ONCE = 4 * limits.MIB
 
 
 class ClusterPipeline:
@@ -64,7 +70,7 @@ class ClusterPipeline:
         return [*self.settings.models, *self.settings.routes]
 
     async def open(self, generation: Generation, caller: Caller) -> EngineRun:
-        conversation = caller.session or opening(generation.prompts[0])
+        conversation = caller.session or _opening(generation.all_prompts[0])
         arms = self._arms(generation.model, caller, generation.user or conversation)
         entry = Entry(caller.request_id, route=generation.model, model=arms[0])
         try:
@@ -77,12 +83,13 @@ class ClusterPipeline:
         run.on_close = partial(self.accounts.closed, entry, run)
         return run
 
-    async def tokenize(
-        self, model: str, prompt: Conversation | PlainPrompt, caller: Caller
-    ) -> Tokenized:
-        arm = self._arms(model, caller, opening(prompt))[0]
-        prepared = await self._prepare(PrepareRequest(caller.request_id, arm, prompt, True))
-        return Tokenized(messages.unpack_ids(prepared.prompt), await self._pools.context(arm))
+    async def tokenize(self, model: str, prompt: AnyPrompt, caller: Caller) -> Tokenized:
+        arm = self._arms(model, caller, _opening(prompt))[0]
+        if isinstance(prompt, SealedPrompt):
+            prepared = await in_child(prompt.tokenized, await self._files(arm), None)
+        else:
+            prepared = await self._prepare(PrepareRequest(caller.request_id, arm, prompt, True))
+        return Tokenized(memoryview(prepared.prompt).cast("I"), await self._pools.context(arm))
 
     async def token_bytes(
         self, model: str, token_ids: Sequence[int], caller: Caller
@@ -152,7 +159,8 @@ class ClusterPipeline:
                 return await self._admit(generation, entry, conversation, has_other_arm=False)
             except StalePrompt:
                 await asyncio.sleep(4 * RETRY_PAUSE_S)
-        raise RequestError(f"{own.model!r} is being replaced", code="unavailable", status=503)
+        message = f"{own.model!r} is being replaced or started"
+        raise RequestError(message, code="unavailable", status=503)
 
     async def _admit(
         self, generation: Generation, entry: Entry, conversation: str, *, has_other_arm: bool
@@ -164,9 +172,9 @@ class ClusterPipeline:
         new_finder = partial(LegFinder, self._pools, model, conversation, *waits, has_other_arm)
         turns: list[Turn] = []
         copied = 0
-        for prompt in generation.prompts:
+        for whole in generation.all_prompts:
             try:
-                prepared = await self._prepare(PrepareRequest(entry.request_id, model, prompt))
+                prompt, prepared = await self._terms_and_ids(entry, whole)
             except RequestError as error:
                 raise StalePrompt if error.code == NOT_LOADED else error from None
             if prepared.table_digest != family.vocabulary.table.digest:
@@ -182,15 +190,43 @@ class ClusterPipeline:
                 sampling = _for_sample(generation.sampling, sample)
                 turn_id = f"{entry.request_id}-{len(turns)}"
                 request = EngineRequest(turn_id, prepared, sampling, thinking_budget=budget)
-                choice = Choice(family, prompt, generation.stop, sampling)
+                choice = Choice(family, prompt, generation.stop, sampling, off_loop=True)
                 turns.append(Turn(request, choice, new_finder()))
-        run = EngineRun(entry.request_id, model, turns, generation.n)
+        run = EngineRun(entry.request_id, model, turns, generation.n, copied > _BYTES_AT_ONCE)
         await run.admission()
         return run
 
+    async def _terms_and_ids(
+        self, entry: Entry, prompt: AnyPrompt
+    ) -> tuple[Conversation | PlainPrompt, Prepared]:
+        """The terms spare each choice a walk through the history."""
+        ask = partial(PrepareRequest, entry.request_id, entry.model)
+        if not isinstance(prompt, SealedPrompt):
+            terms = prompt.terms() if isinstance(prompt, Conversation) else prompt
+            return terms, await self._prepare(ask(prompt))
+        context = await self._pools.context(entry.model)
+        if context is None:
+            self._pools.wake(entry.model, self._patience_s(entry.model))
+            raise StalePrompt
+        ids = await in_child(prompt.tokenized, await self._files(entry.model), context)
+        stand_in = await in_child(prompt.stand_in)
+        prepared = await self._prepare(ask(stand_in))
+        if prepared.table_digest != ids.table_digest:
+            raise StalePrompt
+        return stand_in, msgspec.structs.replace(prepared, prompt=ids.prompt, images=ids.images)
+
+    async def _files(self, model: str) -> ModelFiles:
+        family = await self._catalog.family(model)
+        settings = self._catalog.models[model]
+        return ModelFiles(settings.source, settings.family, family.vocabulary.table.digest)
+
     async def _prepare(self, request: PrepareRequest) -> Prepared:
+        payload = messages.encode(request)
+        if len(payload) > _LONG_PROMPT_BYTES and not request.tokens_only:
+            context = await self._pools.context(request.model)
+            payload = messages.encode(msgspec.structs.replace(request, context=context))
         patience_s = 2 * self.settings.grammars.compile_timeout_s + _PREPARE_SLACK_S
-        payload = await call_with_retry(self._prepare_method, messages.encode(request), patience_s)
+        payload = await call_with_retry(self._prepare_method, payload, patience_s)
         reply = messages.prepare_replies.decode(payload)
         if isinstance(reply, Refusal):
             raise reply.error()
@@ -199,6 +235,10 @@ class ClusterPipeline:
     def _patience_s(self, model: str) -> float:
         settings = self.settings.models.get(model)
         return settings.wake_timeout_s if settings else 0
+
+
+def _opening(prompt: AnyPrompt) -> str:
+    return prompt.opening if isinstance(prompt, SealedPrompt) else opening(prompt)
 
 
 def _budget(

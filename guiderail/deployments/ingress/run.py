@@ -17,7 +17,10 @@ logger = logging.getLogger("ray.serve")
 class EngineRun:
     """Engines never wait for the reader: what it has not taken yet gathers here."""
 
-    def __init__(self, request_id: str, model: str, turns: Sequence[Turn], n: int) -> None:
+    def __init__(
+        self, request_id: str, model: str, turns: Sequence[Turn], n: int, one_by_one: bool = False
+    ) -> None:
+        """With `one_by_one`, a choice goes to an engine once the one before it is admitted."""
         self.model = model
         self.turns = turns
         self.first_token_at: float | None = None
@@ -29,10 +32,8 @@ class EngineRun:
         self._steps: list[Step] = []
         self._changed = asyncio.Event()
         self._unadmitted = self._unfinished = len(turns)
-        self._tasks = [
-            detached(turn.run(partial(self._emit, index), self._admitted), request_id)
-            for index, turn in enumerate(turns)
-        ]
+        self._at_the_door = asyncio.Semaphore(1 if one_by_one else len(turns))
+        self._tasks = [detached(self._carry(index), request_id) for index in range(len(turns))]
         for task in self._tasks:
             task.add_done_callback(self._ended)
 
@@ -80,7 +81,15 @@ class EngineRun:
         if on_close:
             on_close()
 
+    async def _carry(self, index: int) -> None:
+        turn = self.turns[index]
+        await self._at_the_door.acquire()
+        await turn.run(partial(self._emit, index), self._admitted)
+        if events := await turn.choice.late_events():
+            self._steps.append((index, events))
+
     def _admitted(self) -> None:
+        self._at_the_door.release()
         self._unadmitted -= 1
         self._changed.set()
 

@@ -1,14 +1,14 @@
 """Checks finished calls and answers against the full schema, which a grammar may have loosened.
 
-This runs on an event loop, so its time is bounded and it never raises. A schema that is invalid
-shows no misfit. A check that runs out of time is reported as one.
+Its time is bounded and it never raises. A schema that is invalid shows no misfit.
+A check that runs out of time is reported as one.
 """
 
 import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from jsonschema import ValidationError
@@ -24,6 +24,8 @@ _CPU_SECONDS = 0.05
 _CPU_SECONDS_A_CHARACTER = 50e-6
 _MAX_CPU_SECONDS = 3.0
 _MAX_MESSAGE = 300
+_GLANCE_CPU_SECONDS = 0.003
+_GLANCE_CHARACTERS = 64_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,21 @@ def answer_misfit(answer: AnswerFormat, text: str) -> Misfit | None:
     return _misfit(_answer_checker, answer.spec, value, len(text), None)
 
 
+def plainly_fits(against: Tool | AnswerFormat, text: str) -> bool:
+    """A check short enough for an event loop. False means that only the full one can tell."""
+    is_call = isinstance(against, Tool)
+    source = against.declaration if isinstance(against, Tool) else against.spec
+    if len(source) + len(text) > _GLANCE_CHARACTERS:
+        return False
+    try:
+        value = load_json(text)
+        checker = _tool_checker(source) if is_call else _answer_checker(source)
+        fits = checker.first_error(value, _GLANCE_CPU_SECONDS) is None
+    except Exception:
+        return False
+    return fits and (isinstance(value, dict) or not is_call)
+
+
 class _Checker:
     def __init__(self, schema: Any) -> None:
         source = json.dumps(schema)
@@ -65,13 +82,16 @@ class _Checker:
             for subschema in References(schema).reached:
                 subschema.pop("unevaluatedProperties", None)
 
+    def first_error(self, value: Any, seconds: float) -> ValidationError | None:
+        deadline = time.thread_time() + seconds
+        return first_error(dialect_of(self._schema), self._schema, value, deadline)
+
     def error(self, value: Any, seconds: float) -> ValidationError | None:
-        check = partial(first_error, dialect_of(self._schema), self._schema, value)
         try:
-            error = check(time.thread_time() + _CPU_SECONDS)
+            error = self.first_error(value, _CPU_SECONDS)
         except OutOfTimeError:
             # A fresh start, so that one pause for garbage collection cannot fail a small value.
-            error = check(time.thread_time() + seconds)
+            error = self.first_error(value, seconds)
         return error if error and self._is_valid else None
 
     @cached_property

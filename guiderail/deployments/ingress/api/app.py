@@ -8,13 +8,19 @@ from typing import Literal, NoReturn, TypedDict
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from guiderail.deployments.ingress.api.bodies import by_size, decode_body, decode_sized_body
+from guiderail.deployments.ingress.api.bodies import decode_body, decode_sized_body
 from guiderail.deployments.ingress.api.gate import Gate, json_response, visitor
 from guiderail.deployments.ingress.api.keys import KeyRing
 from guiderail.deployments.ingress.api.openapi import Operation, openapi_page
 from guiderail.deployments.ingress.api.reply import Reply
 from guiderail.deployments.ingress.api.response_store import ResponseStore
-from guiderail.deployments.ingress.api.stored_responses import StoredResponses
+from guiderail.deployments.ingress.api.sealing import (
+    seal_decoded,
+    seal_to_detokenize,
+    seal_to_tokenize,
+)
+from guiderail.deployments.ingress.api.stored_responses import SealedRequest, StoredResponses
+from guiderail.deployments.ingress.api.token_replies import Spell, text_reply, tokens_reply
 from guiderail.deployments.ingress.dialects import tokenizing
 from guiderail.deployments.ingress.dialects.anthropic.decoder import (
     MessagesRequest,
@@ -41,8 +47,6 @@ from guiderail.deployments.ingress.dialects.responses.encoder import ResponseObj
 from guiderail.deployments.ingress.generation import Pipeline
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
-
-_BYTES_A_TOKEN = 16
 
 
 class Health(TypedDict):
@@ -122,11 +126,11 @@ class _Endpoints:
 
     async def chat(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Chat Completions API."""
-        return self._reply(request, await decode_body(request, decode_chat))
+        return self._reply(request, await decode_body(request, decode_chat, seal_decoded))
 
     async def respond(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Responses API."""
-        sent, size = await decode_sized_body(request, read_responses_request)
+        sent, size = await decode_sized_body(request, read_responses_request, SealedRequest.of)
         return self._reply(request, await self._stored(request).decode(sent, size))
 
     async def get_response(self, request: Request) -> Response:
@@ -144,51 +148,37 @@ class _Endpoints:
 
     async def message(self, request: Request) -> Response:
         """The next turn of a conversation, in Anthropic's Messages API."""
-        return self._reply(request, await decode_body(request, decode_message_to_answer))
+        return self._reply(
+            request, await decode_body(request, decode_message_to_answer, seal_decoded)
+        )
 
     async def count_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Messages request gives."""
-        generation = (await decode_body(request, decode_messages)).generation
+        generation = (await decode_body(request, decode_messages, seal_decoded)).generation
         caller = visitor(request.scope).caller
-        tokenized = await self._pipeline.tokenize(generation.model, generation.prompts[0], caller)
+        tokenized = await self._pipeline.tokenize(
+            generation.model, generation.all_prompts[0], caller
+        )
         return json_response(TokenCount(input_tokens=len(tokenized.token_ids)))
 
     async def complete(self, request: Request) -> Response:
         """Goes on from text or token ids."""
-        return self._reply(request, await decode_body(request, decode_completion))
+        return self._reply(request, await decode_body(request, decode_completion, seal_decoded))
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a text, or of the prompt that a chat request gives."""
         served, caller = self._pipeline.model_names(), visitor(request.scope).caller
-        asked = await decode_body(request, partial(tokenizing.decode_tokenize, served=served))
+        decode = partial(tokenizing.decode_tokenize, served=served)
+        asked = await decode_body(request, decode, seal_to_tokenize)
         tokenized = await self._pipeline.tokenize(asked.model, asked.prompt, caller)
-        token_ids, spellings = tokenized.token_ids, None
-        if asked.with_spellings:
-            spellings = await self._pipeline.token_bytes(asked.model, token_ids, caller)
-
-        def respond() -> Response:
-            strings = None if spellings is None else [s.decode(errors="replace") for s in spellings]
-            return json_response(
-                tokenizing.TokenizeResponse(
-                    count=len(token_ids),
-                    max_model_len=tokenized.max_model_len,
-                    tokens=token_ids,
-                    token_strs=strings,
-                )
-            )
-
-        return await by_size(len(token_ids) * _BYTES_A_TOKEN, respond)
+        spell = self._spell(request, asked.model) if asked.with_spellings else None
+        return await tokens_reply(tokenized, spell)
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
-        asked = await decode_body(request, tokenizing.decode_detokenize)
+        asked = await decode_body(request, tokenizing.decode_detokenize, seal_to_detokenize)
         model = tokenizing.model_or_only(asked.model, self._pipeline.model_names())
-        caller = visitor(request.scope).caller
-        spellings = await self._pipeline.token_bytes(model, asked.tokens, caller)
-        return await by_size(
-            len(spellings) * _BYTES_A_TOKEN,
-            lambda: json_response({"prompt": b"".join(spellings).decode(errors="replace")}),
-        )
+        return await text_reply(asked.tokens, self._spell(request, model))
 
     async def list_models(self, request: Request) -> Response:
         """The models and routes that a request may name."""
@@ -216,6 +206,10 @@ class _Endpoints:
     async def live(self, request: Request) -> Response:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
+
+    def _spell(self, request: Request, model: str) -> Spell:
+        caller = visitor(request.scope).caller
+        return lambda token_ids: self._pipeline.token_bytes(model, token_ids, caller)
 
     def _stored(self, request: Request) -> StoredResponses:
         return StoredResponses(self._store, visitor(request.scope).owner)

@@ -1,8 +1,8 @@
 """A client's JSON text, read into values that every later stage can carry.
 
 What comes out has bounded depth and size, finite numbers, and strings that encode as UTF-8.
-All steps are short or call back into Python, so a thread that reads a huge body keeps handing
-the interpreter to the event loop.
+Most steps are short or call back into Python, so a thread that reads a large body keeps handing
+the interpreter to the event loop. One string or one flat list is still read in a single step.
 """
 
 import json

@@ -9,6 +9,7 @@ from guiderail.deployments.ingress.dialects.chat.decoder import ChatMessage, Cha
 from guiderail.deployments.ingress.dialects.completions import TokenId
 from guiderail.deployments.ingress.dialects.fields import read_body, required
 from guiderail.deployments.ingress.dialects.json_text import Json
+from guiderail.deployments.ingress.generation import AnyPrompt
 from guiderail.parsers.conversation import Conversation, PlainPrompt
 
 
@@ -42,7 +43,7 @@ class DetokenizeResponse(TypedDict):
 @dataclass(frozen=True)
 class ToTokenize:
     model: str
-    prompt: Conversation | PlainPrompt
+    prompt: AnyPrompt
     with_spellings: bool
 
 

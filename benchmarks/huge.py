@@ -1,0 +1,120 @@
+"""How long a bystander's streams wait while another client sends a huge request."""
+
+import asyncio
+import multiprocessing
+import random
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import httpx
+import orjson
+
+from benchmarks.figures import Row, alternate
+from benchmarks.load import Body, Endpoint, chat, session
+from benchmarks.servers import Pair
+from guiderail import limits
+
+_CHAT = "/v1/chat/completions"
+_NEARLY_ALL = limits.BODY_BYTES - limits.MIB
+_VALUES = limits.JSON_VALUES - 100
+_WORDS = "the tide turns at noon, and a boat that waits for it leaves the harbour first.".split()  # noqa: SIM905
+_IDLE_S = 3
+
+
+def _prose(characters: int) -> str:
+    """New each time, so that no cache holds it."""
+    page = " ".join(random.choices(_WORDS, k=min(characters, limits.MIB) // 4))
+    return (page * (characters // len(page) + 1))[:characters]
+
+
+def _conversation(count: int, characters: int) -> Body:
+    roles = ("user", "assistant")
+    texts = (f"{index} {_prose(characters)}" for index in range(count - 1))
+    return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]}
+
+
+def _tools() -> Body:
+    text = _prose(_NEARLY_ALL // limits.TOOLS - 100)
+    functions = [{"name": f"tool_{index}", "description": text} for index in range(limits.TOOLS)]
+    return chat(tools=[{"type": "function", "function": one} for one in functions], n=limits.N)
+
+
+def _parts() -> Body:
+    parts = [{"type": "input_text", "text": "ebb "}] * (limits.JSON_CONTAINERS - 100)
+    return {"input": [{"role": "user", "content": parts}]}
+
+
+MILLION_TOKENS = "a conversation of 5 MiB"
+SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
+    MILLION_TOKENS: (_CHAT, partial(_conversation, 2500, 2100)),
+    "127 MiB in one string": (_CHAT, lambda: chat(_prose(_NEARLY_ALL) + "🌊")),
+    "50,000 messages": (_CHAT, partial(_conversation, limits.MESSAGES, 100)),
+    "4 million strings": (
+        _CHAT,
+        lambda: {"messages": [{"role": "user", "content": ["ebb "] * _VALUES}]},
+    ),
+    "a million objects": ("/v1/responses", _parts),
+    "2,048 tools in 127 MiB": (_CHAT, _tools),
+    "4 million ids to spell": ("/detokenize", lambda: {"tokens": [300] * _VALUES}),
+}
+
+
+def _write(shape: str, model: str, file: Path) -> None:
+    file.write_bytes(orjson.dumps(SHAPES[shape][1]() | {"model": model, "max_tokens": 1}))
+
+
+def _send(shape: str, to: Endpoint, file: Path) -> None:
+    """The request must be served, or read to the point where it is too long for the context."""
+    headers = {"Authorization": f"Bearer {to.key}", "Content-Type": "application/json"}
+    url = f"http://127.0.0.1:{to.port}{SHAPES[shape][0]}"
+    with file.open("rb") as body:
+        reply = httpx.post(url, content=body, headers=headers, timeout=600, trust_env=False)
+    if not (reply.is_success or "maximum context length" in reply.text):
+        raise RuntimeError(f"{shape} got {reply.status_code}: {reply.text[:500]}")
+
+
+async def _longest_wait_ms(to: Endpoint, over: Callable[[], bool]) -> float:
+    """Over streams sent one after another. The wait for a stream's first chunk counts too."""
+    url = f"http://127.0.0.1:{to.port}{_CHAT}"
+    headers = {"Authorization": f"Bearer {to.key}"}
+    longest = 0.0
+    async with session() as http:
+        while not over():
+            body = chat(model=to.model, stream=True, max_tokens=100, ignore_eos=True, logprobs=True)
+            last = time.perf_counter()
+            async with http.post(url, json=body, headers=headers, raise_for_status=True) as stream:
+                async for _ in stream.content.iter_any():
+                    now = time.perf_counter()
+                    longest, last = max(longest, now - last), now
+    return 1000 * longest
+
+
+def wait_ms(sender: Executor, shape: str | None, to: Endpoint) -> float:
+    """`sender` is another process, so that its work never holds up the reading here."""
+    with TemporaryDirectory() as folder:
+        if shape is None:
+            sending = sender.submit(time.sleep, _IDLE_S)
+        else:
+            file = Path(folder) / "body.json"
+            sender.submit(_write, shape, to.model, file).result()
+            sending = sender.submit(_send, shape, to, file)
+        longest = asyncio.run(_longest_wait_ms(to, sending.done))
+        sending.result()
+    return longest
+
+
+def bystander(pair: Pair) -> Iterator[Row]:
+    """The peer states no limits, so it is sent only what a real agent would send."""
+    work = "Longest wait for a chunk while another sends"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
+        sides = (partial(wait_ms, sender, MILLION_TOKENS, to) for to in (pair.ours, pair.peer))
+        yield Row(f"{work} {MILLION_TOKENS}", "ms", *alternate(min(pair.rounds, 3), *sides))
+        idle = [wait_ms(sender, None, pair.ours)]
+        for shape in SHAPES:
+            if shape != MILLION_TOKENS:
+                waits = [wait_ms(sender, shape, pair.ours)]
+                yield Row(f"{work} {shape}", "ms", waits, idle, "idle")

@@ -1,0 +1,118 @@
+"""Child processes for work on a huge request, which on a thread would still pause every stream.
+
+One copy of a 127 MiB string holds the interpreter for 0.1 s, and decoding makes many. So the
+ingress holds a huge value only as sealed bytes, which pass through a pipe without that lock.
+"""
+
+import asyncio
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Generic, TypeVar, TypeVarTuple
+
+import psutil
+
+from guiderail import limits
+from guiderail.errors import RequestError
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+# With two, one client's minutes of token counting keep no other huge request waiting.
+_threads = ThreadPoolExecutor(2, "huge-requests")
+_of_thread = threading.local()
+
+_KEPT_UP_TO_BYTES = 1024 * limits.MIB
+_NICENESS = 5
+_MESSAGE_CHARACTERS = 2000
+
+
+class Sealed(Generic[T]):
+    def __init__(self, value: T) -> None:
+        self._pickled = _dumps(value)
+
+    def open(self) -> T:
+        value: T = pickle.loads(self._pickled)
+        return value
+
+
+async def in_child(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """Returns or raises what `work` does. All that passes, `work` included, is pickled."""
+    succeeded, result = await asyncio.get_running_loop().run_in_executor(
+        _threads, _exchange, (work, arguments)
+    )
+    if not succeeded:
+        raise result
+    value: T = result
+    return value
+
+
+def _dumps(value: object) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+def _send(value: object, pipe: IO[bytes]) -> None:
+    pickle.dump(value, pipe, pickle.HIGHEST_PROTOCOL)
+    pipe.flush()
+
+
+def _exchange(job: object) -> Any:
+    """A child stays for the next job, with its tokenizers, unless it has grown large."""
+    child = getattr(_of_thread, "child", None)
+    if child is None or child.poll() is not None:
+        child = _of_thread.child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+    assert child.stdin
+    assert child.stdout
+    keep = False
+    try:
+        _send(job, child.stdin)
+        outcome = pickle.load(child.stdout)
+        keep = psutil.Process(child.pid).memory_info().rss <= _KEPT_UP_TO_BYTES
+        return outcome
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise RuntimeError("The child process died, perhaps for want of memory") from error
+    finally:
+        if not keep:
+            with suppress(BrokenPipeError), child:
+                child.kill()
+
+
+def _outcome(work: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
+    try:
+        return True, work(*arguments)
+    except RequestError as error:  # It may quote a huge value.
+        message, param = error.message[:_MESSAGE_CHARACTERS], error.param
+        param = param and param[:_MESSAGE_CHARACTERS]
+        return False, RequestError(message, param=param, code=error.code, status=error.status)
+    except Exception:
+        return False, RuntimeError(traceback.format_exc())
+
+
+def _serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
+    os.nice(_NICENESS)
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    gc.disable()  # It would walk a body's millions of values again and again.
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        while True:
+            _send(_outcome(*pickle.load(sys.stdin.buffer)), replies)
+            gc.collect()
+
+
+if __name__ == "__main__":
+    _serve()
