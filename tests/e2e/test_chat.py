@@ -176,6 +176,23 @@ def test_a_long_prompt_is_refused_with_both_counts_and_a_long_limit_is_clamped(c
     assert say(max_tokens=10**12, regex="ebb") == "ebb"
 
 
+def test_a_huge_body_is_answered_as_a_small_one_is(ask, http):
+    padding = "x" * (9 << 20)
+    ids = {"type": "array", "items": {"enum": [1]}, "minItems": 2, "maxItems": 2}
+    fields = {"json_schema": ids | {"uniqueItems": True}, "n": 2, "max_tokens": 200}
+    small, huge = ask(**fields), ask(**fields, padding=padding)
+    assert huge["usage"]["prompt_tokens"] == small["usage"]["prompt_tokens"]
+    for choice in huge["choices"]:
+        assert json.loads(choice["message"]["content"]) == [1, 1]
+        assert choice["schema_misfits"] == small["choices"][0]["schema_misfits"]
+
+    body = traffic.body("tiny-glm", "tide " * 9000)
+    for path in ("/tokenize", "/v1/chat/completions"):
+        small, huge = (http.post(path, json=body | more) for more in ({}, {"padding": padding}))
+        assert huge.json() == small.json()
+    assert huge.json()["error"]["code"] == "context_length_exceeded"
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "param"),
     [

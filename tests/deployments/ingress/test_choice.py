@@ -12,6 +12,7 @@ from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
 from guiderail.parsers.events import CallArguments, Reasoning, Text
 from guiderail.parsers.registry import load_family
+from guiderail.parsers.schema import validation
 from tests.support.model_files import glm_files
 
 UNIQUE = {"type": "array", "uniqueItems": True}
@@ -101,6 +102,28 @@ def test_a_call_that_the_grammar_could_not_hold_to_its_schema_is_reported(glm):
     output = "</think>" + call("ids", "[1, 2]") + call("ids", "[1, 1]")
     (misfit,) = play(glm, Choice(glm, CHAT), output)[-1].misfits
     assert (misfit.call_index, misfit.path) == (1, "/ids")
+
+
+async def test_long_checks_leave_the_loop_and_their_misfits_come_in_order_with_the_finish(glm):
+    many = list(range(15_000))
+    values = [[1, 2], [*many, 0], [3, 3], many, [4, 4]]
+    output = "</think>" + "".join(call("ids", json.dumps(ids)) for ids in values)
+    choice = Choice(glm, CHAT, off_loop=True)
+    events = play(glm, choice, output)
+    assert choice.finished
+    assert not any(isinstance(event, Finish) for event in events)
+
+    (finish,) = await choice.late_events()
+    assert finish == play(glm, Choice(glm, CHAT), output)[-1]
+    assert [misfit.call_index for misfit in finish.misfits] == [1, 2, 4]
+    assert (choice.fit.calls, choice.fit.misfits) == (5, list(finish.misfits))
+
+
+async def test_a_small_call_that_fits_finishes_at_once(glm, monkeypatch):
+    monkeypatch.setattr(validation, "_GLANCE_CPU_SECONDS", 10)
+    choice = Choice(glm, CHAT, off_loop=True)
+    assert play(glm, choice, "</think>" + call("ids", "[1, 2]"))[-1] == Finish("tool_calls")
+    assert await choice.late_events() == []
 
 
 @pytest.mark.parametrize(
