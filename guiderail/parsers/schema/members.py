@@ -1,9 +1,10 @@
 """Rules for an object's members, in any wire format."""
 
 import string
+import textwrap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from guiderail.parsers.ebnf import Rules, literal
 from guiderail.parsers.schema.characters import Characters
@@ -12,7 +13,7 @@ from guiderail.parsers.schema.characters import Characters
 MAX_TRACKED_REQUIRED = 6
 _MAX_TRACKED_WITH_OPTIONAL = 3
 
-_KEY_CHARACTERS = string.ascii_letters + string.digits + "_-.$@:/"
+_KEY_GROUPS = (*textwrap.wrap(string.ascii_letters, 9), string.digits, "_-.$@:/")
 _LONGEST_GUARDED_KEY = 64
 # A rule spells out each start of each name, so its size is quadratic in this.
 _CHARACTERS_A_RULE = 6
@@ -126,11 +127,25 @@ class OtherKeys:
         A name with a rarer character shares that rule with other keys, and so is not guarded.
         """
         if taken not in self._departures:
-            rules, syntax = self._rules, self._syntax
-            rare = (syntax.plain - Characters.of(_KEY_CHARACTERS)).as_text()
-            starts = [literal(common) for common in _KEY_CHARACTERS if common not in taken]
-            starts += filter(None, [rare, syntax.key_escape])
-            options = [rules.add(f"{start} {syntax.key_rest}") for start in starts]
-            ends = [] if "" in taken else [syntax.key_end]
-            self._departures[taken] = rules.choice(options + ends)
+            options = []
+            for group in self._groups:
+                if free := [rule for start, rule in group.items() if start not in taken]:
+                    options.append(self._rules.choice(free))
+            ends = [] if "" in taken else [self._syntax.key_end]
+            self._departures[taken] = self._rules.choice(options + ends)
         return self._departures[taken]
+
+    @cached_property
+    def _groups(self) -> list[dict[str | None, str]]:
+        """The rule for each first character. A departure names whole groups, to stay short."""
+        rules, syntax = self._rules, self._syntax
+
+        def key_from(start: str) -> str:
+            return rules.add(f"{start} {syntax.key_rest}")
+
+        groups: list[dict[str | None, str]] = [
+            {common: key_from(literal(common)) for common in group} for group in _KEY_GROUPS
+        ]
+        rare = (syntax.plain - Characters.of("".join(_KEY_GROUPS))).as_text()
+        others = [key_from(start) for start in (rare, syntax.key_escape) if start]
+        return [*groups, {None: rules.choice(others)}]

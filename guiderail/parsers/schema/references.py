@@ -33,12 +33,22 @@ class References:
         self.reached: list[dict[str, Any]] = []
         """Every subschema in use. A definition that nothing refers to is not."""
         self._targets: dict[int, Any] = {}
-        if isinstance(root, dict):
+        if isinstance(root, dict) and not self._reach_without_references(root):
             self._walk(root)
 
     def target(self, schema: dict[str, Any]) -> Any:
         """What this subschema's `$ref` names; None if it is broken."""
         return self._targets.get(id(schema))
+
+    def _reach_without_references(self, root: dict[str, Any]) -> bool:
+        """Most schemas have none, and a registry would cost a quarter of building their grammar."""
+        reached = [root]
+        for schema in reached:
+            if "$ref" in schema:
+                return False
+            reached += [child for child in _subschemas(schema) if isinstance(child, dict)]
+        self.reached = reached
+        return True
 
     def _walk(self, root: dict[str, Any]) -> None:
         # `referencing` expects valid schemas, and fails on others with errors of any class.
