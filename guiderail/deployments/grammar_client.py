@@ -19,6 +19,7 @@ from guiderail.deployments.messages import (
     grammar_replies,
 )
 from guiderail.deployments.metrics import start_at_zero
+from guiderail.deployments.settings import GrammarSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType
 
@@ -29,18 +30,21 @@ RECHECK_S = 10.0
 REPLACEMENT_WAIT_S = 90.0
 
 _KNOWN_KEYS = 20_000
+_MOST_CALLS_BEHIND = 256
 _LONGEST_CALL_S = 3600.0
 
 
 class GrammarClient:
-    """No request waits for the service over a key that is known to be good.
+    """No request waits for the service over a key that is known to be good, or a cheap grammar.
 
     A key in use is still shown to the service now and then, behind the request. That renews its
     lifetime, and puts it back into a Redis that has lost it.
     """
 
     def __init__(self, handle: Any) -> None:
+        self.compile_timeout_s = GrammarSettings().compile_timeout_s
         self._handle = handle
+        self._refused: LRUCache[str, None] = LRUCache(_KNOWN_KEYS)
         self._checked_at: LRUCache[str, float] = LRUCache(_KNOWN_KEYS)
         self._quick: LRUCache[str, bool] = LRUCache(_KNOWN_KEYS)
         self._calls: dict[str, asyncio.Task[RequestError | None]] = {}
@@ -55,7 +59,7 @@ class GrammarClient:
     async def ensure(
         self, request_id: str, model: str, table_digest: str, constraint: Constraint
     ) -> bool:
-        """Returns once the grammar is known to compile, and says whether it does so quickly.
+        """Returns once the grammar can be counted on to compile, and says if it does so quickly.
 
         Raises RequestError, without `param`.
         """
@@ -68,9 +72,20 @@ class GrammarClient:
         if key not in self._calls:
             request = GrammarRequest(request_id, model, constraint, table_digest)
             self._calls[key] = detached(self._check(key, request), request_id)
-        if checked_at is None and (error := await asyncio.shield(self._calls[key])) is not None:
-            raise RequestError(error.message, code=error.code, status=error.status)
+        if checked_at is None:
+            if self._needs_no_verdict(key, constraint):
+                return True
+            if (error := await asyncio.shield(self._calls[key])) is not None:
+                raise RequestError(error.message, code=error.code, status=error.status)
         return self._quick.get(key, False)
+
+    def _needs_no_verdict(self, key: str, constraint: Constraint) -> bool:
+        """The engine must compile such a grammar anyway, so the service does it alongside."""
+        return (
+            constraint.is_cheap(self.compile_timeout_s)
+            and key not in self._refused
+            and len(self._calls) <= _MOST_CALLS_BEHIND
+        )
 
     async def _check(self, key: str, request: GrammarRequest) -> RequestError | None:
         try:
@@ -78,6 +93,7 @@ class GrammarClient:
         except RequestError as error:
             if error.status == 400:
                 self._checked_at.pop(key, None)
+                self._refused[key] = None
             elif key in self._checked_at:
                 self._checked_at[key] = time.monotonic()
             return error

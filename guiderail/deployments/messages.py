@@ -104,6 +104,8 @@ class EngineRequest(_Message, frozen=True):
     resumed: bool = False
     """A turn that was admitted once is not refused for a full queue."""
     thinking_budget: ThinkingBudget | None = None
+    spared: str | None = None
+    """A replica that must decline this turn, which may be what crashed another."""
 
 
 class Admitted(_Message, frozen=True, tag=3):
@@ -121,7 +123,9 @@ class Declined(_Message, frozen=True, tag=4):
 
     replica: str
     reason: str
-    """`full`, `dead`, or `stale` when its vocabulary is not the prompt's."""
+    """`full`, `dead`, `spared`, or `stale` when its vocabulary is not the prompt's."""
+    crashed: bool = False
+    """It failed by itself while it held this request, which may be the cause."""
 
 
 class TokenLogprobs(_Message, frozen=True):
@@ -149,6 +153,8 @@ class EngineLoad(_Message, frozen=True):
     steps: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    serving_since: float | None = None
+    """Unix time; None once its engine has died."""
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -47,7 +47,9 @@ class Preprocessor:
         )
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
-        await self._catalog.update(FrontSettings.model_validate(config).models)
+        settings = FrontSettings.model_validate(config)
+        self._grammars.compile_timeout_s = settings.grammars.compile_timeout_s
+        await self._catalog.update(settings.models)
         for model in self._catalog.models:
             start_at_zero(self._loosened, model=model)
 

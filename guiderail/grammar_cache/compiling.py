@@ -23,8 +23,7 @@ def compile_constraint(
 ) -> "xgrammar.CompiledGrammar":
     import xgrammar
 
-    # A compiler is never reused. Its cache of rules tells tokens apart by their place in a grammar,
-    # not by their ids, so it would give this grammar the masks of an earlier one.
+    # A compiler is never reused: `primed.py` says why.
     compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=threads)
     compile_spec = {
         Syntax.JSON_SCHEMA: compiler.compile_json_schema,

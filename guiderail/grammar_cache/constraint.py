@@ -7,6 +7,8 @@ import msgspec
 
 KEY_PREFIX = "guiderail:grammar"
 
+_CHEAP_S = 1.5
+
 
 class ConstraintType(StrEnum):
     """Who asked for a constraint, and in which field."""
@@ -33,6 +35,12 @@ class Constraint(msgspec.Struct, frozen=True, array_like=True):
     type: ConstraintType
     syntax: Syntax
     spec: str
+    estimated_s: float | None = None
+    """Roughly how long it takes to compile. Only a grammar that is all our own has one."""
+
+    def is_cheap(self, timeout_s: float) -> bool:
+        """Whether it is so far inside the limits that an engine may compile it with no verdict."""
+        return self.estimated_s is not None and self.estimated_s <= min(_CHEAP_S, timeout_s / 10)
 
     def key(self, table_digest: str) -> str:
         """The spec is hashed as written, because the order of a schema's keys is enforced."""

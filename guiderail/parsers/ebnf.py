@@ -36,6 +36,8 @@ class Rules:
         self._names: dict[str, str] = {}
         self.size = 0
         """Characters in all bodies."""
+        self.walks = 0.0
+        """How many times over the limits on strings make the compiler walk the vocabulary."""
 
     def reserve(self) -> str:
         """A name for a rule that `define` completes later."""

@@ -10,6 +10,10 @@ from guiderail.parsers.ebnf import Rules
 from guiderail.parsers.family import GrammarLevel
 from guiderail.parsers.schema.arguments import check_strict_tools
 
+# On one thread, with 160,000 tokens.
+_SECONDS_A_CHARACTER = 10e-6
+_SECONDS_A_WALK = 0.04
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -39,7 +43,9 @@ def whole_turn(
     turn = spell(rules)
     if answer is None:
         root = f"{turn.reasoning} {turn.calls if forced else turn.free}".strip()
-        return Constraint(ConstraintType.FULL_ASSISTANT_EBNF, Syntax.EBNF, rules.render(root))
+        spec = rules.render(root)
+        estimated_s = len(spec) * _SECONDS_A_CHARACTER + rules.walks * _SECONDS_A_WALK
+        return Constraint(ConstraintType.FULL_ASSISTANT_EBNF, Syntax.EBNF, spec, estimated_s)
     if not (turn.reasoning or turn.calls or turn.before_answer or turn.after_answer):
         return plain_constraint(answer)
 

@@ -138,6 +138,7 @@ async def test_a_burst_of_cheap_grammars_is_served_whole(workers):
 
 
 async def test_a_second_death_is_blamed_on_the_grammar(workers):
+    await eventually(lambda: not demoted_workers())  # an earlier test's may still be dying
     async with running(refusal_of(CompilerPool(workers, SMALL), endless())) as (job,):
         (first,) = await eventually(demoted_workers)
         first.kill()

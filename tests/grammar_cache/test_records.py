@@ -18,13 +18,20 @@ def stored(fields):
     )
 
 
+def as_a_released_reader_sees(written, released):
+    """Each record, a nested one too, is read up to the fields that the reader knows."""
+    if not isinstance(released, list):
+        return written
+    return list(map(as_a_released_reader_sees, written, released))
+
+
 def test_the_released_formats_are_written_and_read_with_or_without_later_fields():
     for record, fields in [
         (ENTRY, ["key", ["regex", "regex", "a+"], [30, 4096], 1.5, None, True]),
         (CompiledForm("key", "{}"), ["key", "{}"]),
     ]:
         written = msgspec.msgpack.decode(zstandard.decompress(pack(record).removeprefix(b"GRG1")))
-        assert written[: len(fields)] == fields
+        assert as_a_released_reader_sees(written, fields) == fields
         assert unpack(type(record), "key", stored(fields)) == record
         assert unpack(type(record), "key", stored([*written, "a later field"])) == record
 

@@ -1,10 +1,10 @@
 """The two deployment classes, joined by a handle that calls the service in this process."""
 
 import asyncio
-import json
 
 import pytest
 import pytest_asyncio
+from msgspec.structs import replace
 from ray.exceptions import ActorUnavailableError
 from ray.serve.exceptions import BackPressureError
 
@@ -14,9 +14,9 @@ from guiderail.deployments.grammar_service import GrammarService
 from guiderail.deployments.preprocessor import Preprocessor
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.compiler.pool import CompilerPool
-from guiderail.parsers.conversation import Conversation, Message, Tool
 from guiderail.parsers.registry import load_family
 from tests.support.cache_cases import cheap, costly, eventually, regex
+from tests.support.grammars import answer, chat, family, taking, tool
 from tests.support.model_files import smollm2_files
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -157,18 +157,40 @@ async def test_engines_are_told_which_grammars_are_not_worth_a_look_in_redis(ens
     assert [await ensure(one) for one in (quick, slow, quick)] == [True, False, True]
 
 
+async def test_a_cheap_tool_grammar_is_compiled_behind_the_request(handle, ensure, redis, digest):
+    constraint = family("smollm2").constraint(chat(tool(taking({"type": "integer"}))), "full")
+    handle.compile.open.clear()
+    assert await ensure(constraint)
+    handle.compile.open.set()
+    await eventually(lambda: redis.client.exists(constraint.key(digest)))
+    assert (await handle.service.stats())["full_assistant_ebnf"]["compiles"] == 1
+
+
+async def test_a_grammar_that_only_seemed_cheap_is_refused_from_then_on(handle, digest):
+    client = GrammarClient(handle)
+    broken = replace(regex("(a"), estimated_s=0.01)
+    await client.ensure("request", "small", digest, broken)
+    await eventually(lambda: not client._calls)
+    assert (await error_of(client.ensure("request", "small", digest, broken))).status == 400
+
+
+async def test_limits_on_strings_and_a_clients_own_grammar_wait_for_a_verdict():
+    counted = taking({"type": "string", "pattern": "^[^!]{1,30}$"})
+    counted["properties"]["other"] = {"type": "string", "pattern": "^[^?]{1,30}$"}
+    turns = chat(tool(counted, strict=True)), chat(tool({}), answer=answer("regex", "a"))
+    assert not any(family("smollm2").constraint(turn, "full").is_cheap(30) for turn in turns)
+
+
 async def test_a_refused_tool_grammar_falls_back_to_the_native_form(handle, config):
     config["grammars"] = {"compile_timeout_s": 0.2}
     await handle.service.reconfigure(config)
     preprocessor = Preprocessor(handle)
     await preprocessor.reconfigure(config)
     counted = {f"p{n}": {"type": "string", "pattern": f"^[^{n}]{{1,30}}$"} for n in range(4)}
-    function = {"name": "save", "strict": True, "parameters": {"properties": counted}}
-    tool = Tool("save", json.dumps({"type": "function", "function": function}), strict=True)
-    chat = Conversation((Message("user", ("Go.",)),), (tool,))
+    turn = chat(tool({"properties": counted}, strict=True))
 
-    request = messages.encode(messages.PrepareRequest("request", "small", chat))
+    request = messages.encode(messages.PrepareRequest("request", "small", turn))
     prepared = messages.prepare_replies.decode(await preprocessor.prepare(request))
 
     assert (await handle.service.stats())["full_assistant_ebnf"]["refusals"] == 1
-    assert prepared.constraint == load_family(str(smollm2_files())).constraint(chat, "names")
+    assert prepared.constraint == family("smollm2").constraint(turn, "names")

@@ -12,6 +12,7 @@ from guiderail.deployments.engine.speculation.grammar_drafts import GrammarDraft
 from guiderail.deployments.settings import redis_url_on_node
 from guiderail.grammar_cache.loader import GrammarLoader
 from guiderail.parsers.registry import load_family
+from guiderail.parsers.schema.arguments import common_rules
 from guiderail.parsers.vocabulary import Vocabulary
 
 # Threads start on demand, one for each request that waits for its grammar, and admission bounds
@@ -27,7 +28,7 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
     if width != logits:
         # Otherwise the first constrained request would end the engine, on a mask of the wrong size.
         raise ValueError(f"{setup.source} has {width} token ids, but the model {logits} logits")
-    loader = GrammarLoader(vocabulary.table, redis_url_on_node(None))
+    loader = GrammarLoader(vocabulary.table, redis_url_on_node(None), common_rules())
     loader.warm(setup.warm_keys)
     manager = structured_output_manager
     manager.backend = CachedGrammarBackend(vllm_config, loader)

@@ -73,11 +73,13 @@ def _cap_memory(more_bytes: int | None) -> None:
 def _compile(
     vocabulary: xgrammar.TokenizerInfo, job: Job
 ) -> tuple[xgrammar.CompiledGrammar | None, Verdict]:
-    # Our own tool grammars are bounded in cost. A client's may run for long, so it gets one core.
+    # Our own tool grammars are bounded in cost. A client's may run for long, so it gets one core,
+    # as does one that no request waits for.
     is_ours = job.constraint.type is ConstraintType.FULL_ASSISTANT_EBNF
+    is_urgent = is_ours and not job.constraint.is_cheap(job.limits.timeout_s)
     started = time.process_time()
     try:
-        threads = available_threads() if is_ours else 1
+        threads = available_threads() if is_urgent else 1
         grammar = compile_constraint(vocabulary, job.constraint, threads)
         compile_s = time.process_time() - started
         _check_first_step(grammar)

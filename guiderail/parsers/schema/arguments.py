@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Tool
-from guiderail.parsers.ebnf import writable
+from guiderail.parsers.ebnf import Rules, writable
 from guiderail.parsers.family import GrammarLevel
 from guiderail.parsers.schema.json_rules import JsonRules, JsonText, ObjectFormat
 from guiderail.parsers.schema.resolution import Resolver, lists_every_name
@@ -29,6 +29,16 @@ def check_strict_tools(tools: Sequence[Tool]) -> None:
         if tool.strict and (fault := tool_schema_fault(tool.declaration)):
             message = f"The parameters of strict tool {tool.name!r} are no valid schema: {fault}"
             raise RequestError(message, param=tool.param)
+
+
+def common_rules() -> str:
+    """A grammar of what any set of tools may hold, for a compiler to learn beforehand."""
+    rules = Rules()
+    json = JsonRules(JsonText(rules), Resolver(True), strict=False)
+    members = {"a": {"type": "integer"}, "b": {"type": "array", "items": {"type": "string"}}}
+    root = json.value(({"type": "object", "properties": members},))
+    assert root is not None
+    return rules.render(root)
 
 
 def tool_arguments(

@@ -80,6 +80,7 @@ class JsonText:
             if sum(self._string_costs.values()) + expression.cost > _MAX_STRING_COST:
                 return False
             self._string_costs[expression.text] = expression.cost + 0.05
+            self.rules.walks += expression.cost
         return True
 
     def spaced(self, mark: str, value: str) -> str:
