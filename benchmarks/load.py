@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import httpx
 import orjson
 
 Body = dict[str, Any]
@@ -92,6 +93,16 @@ def run(
             return time.perf_counter() - started
 
     return replies, asyncio.run(send_all())
+
+
+def read_prompt(to: Endpoint, body: Body) -> None:
+    """Puts a chat request's prompt in the prefix cache, by a way that builds no grammar."""
+    url, headers = f"http://127.0.0.1:{to.port}", {"Authorization": f"Bearer {to.key}"}
+    with httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False) as http:
+        asked = {name: body[name] for name in ("messages", "tools", "chat_template_kwargs")}
+        prompt = http.post("/tokenize", json=asked | {"model": to.model}).raise_for_status()
+        request = {"model": to.model, "prompt": prompt.json()["tokens"], "max_tokens": 1}
+        http.post("/v1/completions", json=request).raise_for_status()
 
 
 def first_token_ms(to: Endpoint, body: Body) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import time
 import uuid
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +12,17 @@ from typing import Any
 
 from benchmarks.chat import tokens_in_a_round
 from benchmarks.figures import Row, alternate
-from benchmarks.load import Body, Endpoint, ask, chat, first_token_ms, run, session, tokens_per_s
+from benchmarks.load import (
+    Body,
+    Endpoint,
+    ask,
+    chat,
+    first_token_ms,
+    read_prompt,
+    run,
+    session,
+    tokens_per_s,
+)
 from benchmarks.servers import Pair
 
 Tools = list[dict[str, Any]]
@@ -34,6 +45,8 @@ THERMOSTAT = {
         },
     },
 }
+# For work that a server does behind a request, which must not fall into the next measurement.
+_SETTLE_S = 0.5
 _schema_numbers = itertools.count()
 
 
@@ -68,9 +81,15 @@ def unseen_tools(pair: Pair, toolsets: list[Tools]) -> Iterator[Row]:
 
     def added_ms(waiting: Iterator[Tools], to: Endpoint) -> float:
         request = chat(max_tokens=1, tools=unseen(next(waiting)))
-        # The same prompt without a tool grammar. The first of them fills the prefix cache.
-        waits = [first_token_ms(to, request | {"tool_choice": "none"}) for _ in range(2)]
-        return first_token_ms(to, request | {"tool_choice": "auto"}) - waits[-1]
+        read_prompt(to, request)
+        time.sleep(_SETTLE_S)
+        unseen_ms = first_token_ms(to, request | {"tool_choice": "auto"})
+        # The same prompt without a tool grammar comes second, as it would check the schemas.
+        waits = []
+        for _ in range(2):
+            time.sleep(_SETTLE_S)
+            waits.append(first_token_ms(to, request | {"tool_choice": "none"}))
+        return unseen_ms - min(waits)
 
     def waits(sets: list[Tools]) -> list[list[float]]:
         sides = (partial(added_ms, iter(sets), to) for to in (pair.ours, pair.peer))
@@ -149,8 +168,9 @@ def grammar_cost(pair: Pair, tools: Tools) -> Row:
         if model.get("tool_grammar", "full") != level:
             model["tool_grammar"] = level
             pair.cluster.apply(config)
+            time.sleep(4 * _SETTLE_S)
         run(pair.ours, [request | {"max_tokens": 2, "min_tokens": 0}])
-        return tokens_per_s(pair.ours, [request], streams=1)
+        return tokens_per_s(pair.ours, [request] * 2, streams=1)
 
     full, off = alternate(pair.rounds, lambda: speed("full"), lambda: speed("off"))
     pair.cluster.apply(original)
