@@ -79,6 +79,8 @@ class ModelSettings(EngineSettings):
     max_thinking_tokens: Count | None = None
     wake_timeout_s: Seconds = 300
     """How long a request waits for a replica to start, or to replace a dead one."""
+    spare_replica: bool = True
+    """Whether one replica is kept from the turns that were on an engine when it crashed."""
     drain_timeout_s: Seconds = 1800
     """How long a stopping replica may take to finish its streams."""
 

@@ -49,6 +49,10 @@ def is_gone(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
+def is_up(load):
+    return load["serving_since"] is not None
+
+
 def constrained_streams(cluster, model="tiny-glm", count=8):
     streams = [
         Stream(cluster, body(model, f"List {number}.", max_tokens=4000, **fields))
@@ -85,6 +89,7 @@ def test_eight_constrained_streams_survive_a_sigkill(cluster, victim):
     (core if victim == "engine core" else actor).kill()
 
     assert_all_fit(streams)
+    assert ": crashed" not in cluster.logs(), "a kill from outside must hold no turn back"
     wait_until(lambda: metric(cluster, "guiderail_resumes_total", model="tiny-glm") > resumes, 60)
     assert get(cluster, "/live").status_code == 200
     wait_for_replacement(cluster, replica)
@@ -146,20 +151,26 @@ def test_a_client_that_stops_reading_loses_its_places(cluster):
 
 
 @pytest.mark.slow
-def test_a_request_that_kills_engines_does_not_take_the_pool_down(cluster):
+def test_a_request_that_kills_engines_does_not_take_a_pool_of_two_down(cluster):
     original, config = cluster.config, cluster.config
     config["models"]["fragile"] = {
         "source": config["models"]["tiny-glm"]["source"],
-        "replicas": {"min": 3},
+        "replicas": {"min": 2},
         "engine": {"logits_processors": ["tests.support.probe_processor:Probe"]},
     }
+    config["routes"]["risky"] = {"fragile": 1e9, "tiny-glm": 1}
     cluster.apply(config)
     try:
-        before = engines(cluster, "fragile")
-        failure = post(cluster, body("fragile", custom_params={"crash": True}))
-        assert (failure.status_code, failure.json()["error"]["code"]) == (500, "engines_lost")
-        assert failure.headers["x-should-retry"] == "false"
-        assert answer(cluster, body("fragile"))["choices"]
-        wait_until(lambda: len(before.keys() & engines(cluster, "fragile").keys()) == 1, 30)
+        at_once = body("risky", custom_params={"crash": True})
+        in_mid_stream = endless("fragile", custom_params={"crash": True, "after": 5})
+        for fatal in (at_once, in_mid_stream):
+            wait_until(lambda: [is_up(load) for load in loads(cluster, "fragile")] == [True, True])
+            before = engines(cluster, "fragile")
+            failure = post(cluster, fatal)
+            assert (failure.status_code, failure.json()["error"]["code"]) == (500, "engines_lost")
+            assert failure.headers["x-should-retry"] == "false"
+            (survivor,) = filter(is_up, loads(cluster, "fragile"))
+            assert survivor["replica"] in before
+            assert answer(cluster, body("fragile"))["choices"]
     finally:
         cluster.apply(original)

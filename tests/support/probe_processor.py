@@ -14,6 +14,8 @@ class Probe(AdapterLogitsProcessor):
 
         def say(output_ids, logits):
             if extra.get("crash"):
+                if len(output_ids) < extra.get("after", 0):
+                    return logits
                 raise RuntimeError("a step failed on purpose")
             logits[extra["say"][len(output_ids)]] = 1e4
             return logits

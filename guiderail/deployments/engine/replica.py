@@ -1,6 +1,8 @@
 """One vLLM engine behind our messages. It needs no Ray, only a running event loop."""
 
 import itertools
+import signal
+import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
@@ -61,6 +63,9 @@ class EngineReplica:
             warm_keys=warm_keys,
             stat_loggers=[*stat_loggers, lambda *_: counts],
         )
+        self._started_at = time.time()
+        # With data parallelism on Ray, the engines are actors and it has no processes.
+        self._cores = getattr(self._llm.engine_core.resources.engine_manager, "processes", ())
         self._pulse = Pulse(self._progress)
         config = self._llm.model_config
         vocab_size = config.get_vocab_size()
@@ -132,6 +137,7 @@ class EngineReplica:
             counts.steps,
             counts.drafted_tokens,
             counts.accepted_tokens,
+            None if self._is_dead() else self._started_at,
         )
 
     def check_health(self) -> None:
@@ -147,6 +153,8 @@ class EngineReplica:
     def _reason_to_decline(self, request: EngineRequest) -> str | None:
         if self._is_dead():
             return "dead"
+        if request.spared == self._id:
+            return "spared"
         if request.prepared.table_digest != self._table_digest:
             return "stale"
         if self._in_flight >= self._max_running + self.max_queued and not request.resumed:
@@ -187,7 +195,7 @@ class EngineReplica:
 
     def _reply(self, output: Any, request: EngineRequest, cacheable: int) -> Delta | Declined:
         if output is None:
-            return Declined(self._id, "dead") if self._is_dead() else Delta([])
+            return self._death() if self._is_dead() else Delta([])
         completion = output.outputs[0]
         if completion.finish_reason == "abort":
             # We abort only what we no longer read, so vLLM is shutting down.
@@ -204,6 +212,11 @@ class EngineReplica:
     def _is_dead(self) -> bool:
         return bool(self._llm.errored) or self._pulse.stalled
 
+    def _death(self) -> Declined:
+        """A signal from outside is no request's doing."""
+        killed = any(core.exitcode in (-signal.SIGKILL, -signal.SIGTERM) for core in self._cores)
+        return Declined(self._id, "dead", crashed=not killed)
+
     def _progress(self) -> int | None:
         return self._counts.reports if self._llm.get_num_unfinished_requests() else None
 
@@ -211,7 +224,7 @@ class EngineReplica:
         if isinstance(error, RequestError):
             return Refusal.of(error)
         if isinstance(error, EngineDeadError) or self._llm.errored:
-            return Declined(self._id, "dead")
+            return self._death()
         if isinstance(error, GracefulHTTPError):
             return Declined(self._id, "full")
         if isinstance(error, VLLMClientError):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from guiderail.deployments import messages
@@ -17,6 +18,8 @@ from guiderail.errors import ENGINES_LOST, RequestError
 # After the first full replica the router offers the idlest, so when this many are full, all are.
 _FULL_REPLICAS_TRIED = 3
 _MOST_LOSSES_AT_ADMISSION = 2
+# Each try sends the whole prompt to the replica that is being spared.
+_SUSPECTS_PAUSE_S = 2.0
 
 
 class PoolDown(Exception):
@@ -29,6 +32,10 @@ class StalePrompt(Exception):
 
 class LegLost(Exception):
     """The replica died, stopped or fell silent before the turn ended."""
+
+
+class EngineCrashed(LegLost):
+    """The engine failed by itself, so any turn that it held may be the cause."""
 
 
 def engines_lost(count: int) -> RequestError:
@@ -52,6 +59,8 @@ class Leg:
             return reply
         if isinstance(reply, Refusal):
             raise reply.error()
+        if isinstance(reply, Declined) and reply.crashed:
+            raise EngineCrashed("crashed")
         raise LegLost(reply.reason if isinstance(reply, Declined) else "aborted")
 
     @contextlib.contextmanager
@@ -90,20 +99,32 @@ class LegFinder:
     silence_s: float
     has_other_arm: bool = False
     failed: set[str] = field(default_factory=set)
+    spares_one: bool = False
+    spared: str | None = None
+
+    async def suspect(self) -> None:
+        """Keeps the turn from one replica and from other arms, which then outlast any harm."""
+        if self.spares_one:
+            self.has_other_arm = False
+            self.spared = await self.pools.oldest(self.model, besides=self.failed)
 
     async def start(self, request: EngineRequest) -> Leg:
         try:
             async with asyncio.timeout(self.patience_s):
-                return await self._start(messages.encode(request), resumed=request.resumed)
+                return await self._start(request)
         except TimeoutError:
             message = f"No replica of {self.model!r} was ready within {self.patience_s:g} s"
             raise RequestError(message, code="unavailable", status=503) from None
 
-    async def _start(self, payload: bytes, *, resumed: bool) -> Leg:
+    async def _start(self, request: EngineRequest) -> Leg:
+        resumed = request.resumed
         may_fall_back = self.has_other_arm and not resumed
-        declined: dict[str, str] = {}
+        declined: dict[str, str] = {self.spared: "spared"} if self.spared else {}
         losses = 0
         while True:
+            if self.spared and await self.pools.size(self.model) == 1:
+                self.spared = None  # The pool has shrunk, so no other is coming.
+            payload = messages.encode(replace(request, spared=self.spared))
             affinity = None if "full" in declined.values() else self.affinity
             replies = self.pools.generate(self.model, payload, affinity, {*declined, *self.failed})
             try:
@@ -130,7 +151,7 @@ class LegFinder:
                     raise StalePrompt
             if may_fall_back:
                 raise PoolDown
-            await asyncio.sleep(RETRY_PAUSE_S)
+            await asyncio.sleep(_SUSPECTS_PAUSE_S if self.spared else RETRY_PAUSE_S)
 
     async def _first_reply(self, replies: Any, may_fall_back: bool) -> Leg | Declined | None:
         """None when no replica took the request. Raises LegLost if one took it and died."""

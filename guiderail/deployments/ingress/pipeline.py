@@ -183,7 +183,7 @@ class ClusterPipeline:
                 turn_id = f"{entry.request_id}-{len(turns)}"
                 request = EngineRequest(turn_id, prepared, sampling, thinking_budget=budget)
                 choice = Choice(family, prompt, generation.stop, sampling)
-                turns.append(Turn(request, choice, new_finder()))
+                turns.append(Turn(request, choice, new_finder(spares_one=settings.spare_replica)))
         run = EngineRun(entry.request_id, model, turns, generation.n)
         await run.admission()
         return run

@@ -27,6 +27,7 @@ class Pools:
         self._generators: dict[str, Any] = {}
         self._wakers: dict[str, asyncio.Task[EngineLoad | None]] = {}
         self._running: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
         self._counted_at = -_COUNTS_FRESH_S
         self._counting: asyncio.Task[None] | None = None
 
@@ -52,6 +53,20 @@ class Pools:
         """Never waits to hear that a pool which was up still is."""
         self._recount()
         return not self._running.get(engine_app(model)) and not await self.running(model)
+
+    async def size(self, model: str) -> int:
+        """Replicas in any state, so a dead one counts until its replacement does."""
+        await self.running(model)
+        return self._sizes.get(engine_app(model), 0)
+
+    async def oldest(self, model: str, besides: Collection[str]) -> str | None:
+        """The working replica that has served longest, on which all ingress replicas agree."""
+        ages = [
+            (load.serving_since, load.replica)
+            for load in await self.loads(model)
+            if load.serving_since and load.replica not in besides
+        ]
+        return min(ages)[1] if ages else None
 
     def wake(self, model: str, patience_s: float) -> None:
         """Keeps one call waiting at an empty pool, which makes Serve start a replica."""
@@ -81,11 +96,13 @@ class Pools:
     async def _count(self) -> None:
         try:
             status = await asyncio.to_thread(serve.status)
-            self._running = {
-                name: pool.replica_states.get("RUNNING", 0)
+            pools = {
+                name: pool.replica_states
                 for name, app in status.applications.items()
                 if (pool := app.deployments.get(ENGINE_DEPLOYMENT))
             }
+            self._running = {name: states.get("RUNNING", 0) for name, states in pools.items()}
+            self._sizes = {name: sum(states.values()) for name, states in pools.items()}
         except (RayError, RayServeException) as error:
             logger.warning("Serve's controller gave no status: %s", type(error).__name__)
         self._counted_at = time.monotonic()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from guiderail.deployments.ingress.choice import Choice
 from guiderail.deployments.ingress.generation import ChoiceEvent
-from guiderail.deployments.ingress.leg import LegFinder, LegLost, engines_lost
+from guiderail.deployments.ingress.leg import EngineCrashed, LegFinder, LegLost, engines_lost
 from guiderail.deployments.messages import Admitted, Delta, EngineRequest
 from guiderail.errors import RequestError
 
@@ -48,6 +48,8 @@ class Turn:
                         self._take(await leg.next_delta(), emit)
             except LegLost as loss:
                 self._note_loss(leg.admitted, loss)
+                if isinstance(loss, EngineCrashed):
+                    await self.finder.suspect()
                 request = replace(request, generated=tuple(self.choice.generated))
 
     def _take(self, delta: Delta, emit: Emit) -> None:

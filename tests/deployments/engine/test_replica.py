@@ -313,13 +313,19 @@ async def test_tokens_merge_while_the_reader_is_away(engine, family):
     assert (len(delta.token_ids), len(delta.logprobs), delta.finish_reason) == (12, 12, "length")
 
 
+async def test_a_replica_declines_a_turn_that_it_is_spared(engine, family):
+    request = request_for(family, CALL, max_tokens=1)
+    assert await replies(engine, replace(request, spared="here")) == [Declined("here", "spared")]
+    assert (await replies(engine, replace(request, spared="there")))[-1].finish_reason == "length"
+
+
 async def test_an_engine_that_stops_stepping_counts_as_dead(engine, family):
     core = engine_core()
     core.send_signal(signal.SIGSTOP)
     try:
         with mock.patch.object(pulse, "STALL_S", 0.5):
             *_, last = await replies(engine, endless(family))
-        assert last == Declined("here", "dead")
+        assert last == Declined("here", "dead", crashed=True)
         with pytest.raises(RuntimeError, match="stopped stepping"):
             engine.check_health()
     finally:
@@ -334,10 +340,12 @@ async def test_a_crash_declines_streams_fails_health_and_logs_no_request(
     bystander = engine.generate(endless(family))
     await anext(bystander)
     fatal = request_for(family, CALL, custom_params={"crash": True})
-    dead = Declined("here", "dead")
-    assert (await replies(engine, fatal))[-1] == dead
-    assert [reply async for reply in bystander][-1] == dead
-    assert await replies(engine, endless(family)) == [dead]
+    crashed = Declined("here", "dead", crashed=True)
+    assert engine.load().serving_since is not None
+    assert (await replies(engine, fatal))[-1] == crashed
+    assert [reply async for reply in bystander][-1] == crashed
+    assert await replies(engine, endless(family)) == [Declined("here", "dead")]
+    assert engine.load().serving_since is None
     with pytest.raises(RuntimeError, match="has died"):
         engine.check_health()
     log = engine_log.read_text()

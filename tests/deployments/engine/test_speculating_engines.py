@@ -72,7 +72,7 @@ async def test_mtp_on_two_workers_and_the_death_of_one():
         children = psutil.Process().children(recursive=True)
         (worker,) = [child for child in children if "Worker_TP1" in " ".join(child.cmdline())]
         worker.kill()
-        assert [reply async for reply in stream][-1] == Declined("here", "dead")
+        assert [reply async for reply in stream][-1] == Declined("here", "dead", crashed=True)
         with pytest.raises(RuntimeError, match="has died"):
             engine.check_health()
 
