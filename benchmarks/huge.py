@@ -21,13 +21,13 @@ from guiderail import limits
 _CHAT = "/v1/chat/completions"
 _NEARLY_ALL = limits.BODY_BYTES - limits.MIB
 _VALUES = limits.JSON_VALUES - 100
-_WORDS = "the tide turns at noon, and a boat that waits for it leaves the harbour first.".split()  # noqa: SIM905
-_IDLE_S = 3
+_SENTENCE = "the tide turns at noon, and a boat that waits for it leaves the harbour first."
+_IDLE_S = 2
 
 
 def _prose(characters: int) -> str:
     """New each time, so that no cache holds it."""
-    page = " ".join(random.choices(_WORDS, k=min(characters, limits.MIB) // 4))
+    page = " ".join(random.choices(_SENTENCE.split(), k=min(characters, limits.MIB) // 4))
     return (page * (characters // len(page) + 1))[:characters]
 
 
@@ -43,11 +43,6 @@ def _tools() -> Body:
     return chat(tools=[{"type": "function", "function": one} for one in functions], n=limits.N)
 
 
-def _parts() -> Body:
-    parts = [{"type": "input_text", "text": "ebb "}] * (limits.JSON_CONTAINERS - 100)
-    return {"input": [{"role": "user", "content": parts}]}
-
-
 MILLION_TOKENS = "a conversation of 5 MiB"
 SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
     MILLION_TOKENS: (_CHAT, partial(_conversation, 2500, 2100)),
@@ -57,7 +52,6 @@ SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
         _CHAT,
         lambda: {"messages": [{"role": "user", "content": ["ebb "] * _VALUES}]},
     ),
-    "a million objects": ("/v1/responses", _parts),
     "2,048 tools in 127 MiB": (_CHAT, _tools),
     "4 million ids to spell": ("/detokenize", lambda: {"tokens": [300] * _VALUES}),
 }
@@ -112,7 +106,7 @@ def bystander(pair: Pair) -> Iterator[Row]:
     work = "Longest wait for a chunk while another sends"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
         sides = (partial(wait_ms, sender, MILLION_TOKENS, to) for to in (pair.ours, pair.peer))
-        yield Row(f"{work} {MILLION_TOKENS}", "ms", *alternate(min(pair.rounds, 3), *sides))
+        yield Row(f"{work} {MILLION_TOKENS}", "ms", *alternate(min(pair.rounds, 2), *sides))
         idle = [wait_ms(sender, None, pair.ours)]
         for shape in SHAPES:
             if shape != MILLION_TOKENS:
