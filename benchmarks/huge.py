@@ -37,12 +37,6 @@ def _conversation(count: int, characters: int) -> Body:
     return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]}
 
 
-def _tools() -> Body:
-    text = _prose(_NEARLY_ALL // limits.TOOLS - 100)
-    functions = [{"name": f"tool_{index}", "description": text} for index in range(limits.TOOLS)]
-    return chat(tools=[{"type": "function", "function": one} for one in functions], n=limits.N)
-
-
 MILLION_TOKENS = "a conversation of 5 MiB"
 SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
     MILLION_TOKENS: (_CHAT, partial(_conversation, 2500, 2100)),
@@ -52,7 +46,6 @@ SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
         _CHAT,
         lambda: {"messages": [{"role": "user", "content": ["ebb "] * _VALUES}]},
     ),
-    "2,048 tools in 127 MiB": (_CHAT, _tools),
     "4 million ids to spell": ("/detokenize", lambda: {"tokens": [300] * _VALUES}),
 }
 
