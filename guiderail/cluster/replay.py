@@ -20,6 +20,8 @@ from guiderail.errors import RequestError
 from guiderail.parsers.family import Family
 from guiderail.parsers.registry import load_family
 
+_SHOWN = ("type", "syntax", "spec")
+
 
 class _Line(msgspec.Struct):
     request: Json
@@ -61,7 +63,7 @@ def _replay_line(family: Family, model: str, chunk: int | None, text: str) -> Js
     return {
         "prompt": family.vocabulary.decode(token_ids),
         "token_ids": token_ids,
-        "constraint": None if constraint is None else msgspec.structs.asdict(constraint),
+        "constraint": constraint and {name: getattr(constraint, name) for name in _SHOWN},
         "response": _response(family, decoded, len(token_ids), _deltas(family, line, chunk), chunk),
     }
 
