@@ -27,6 +27,8 @@ STOP_TOKEN_IDS = 128
 LOGIT_BIASES = 1024
 TOP_LOGPROBS = 20
 CUSTOM_VALUES = 4096
+CONSTRAINT_CHARACTERS = 8 * MIB
+"""Without a JSON schema's annotations. Compiling this much would take minutes."""
 
 IMAGES = 512
 IMAGE_BYTES = 20 * MIB

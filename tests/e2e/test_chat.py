@@ -186,6 +186,14 @@ def test_a_huge_body_is_answered_as_a_small_one_is(ask, http):
         assert json.loads(choice["message"]["content"]) == [1, 1]
         assert choice["schema_misfits"] == small["choices"][0]["schema_misfits"]
 
+    described = fields | {"json_schema": fields["json_schema"] | {"description": padding}}
+    (slimmed, _) = ask(**described)["choices"]
+    assert slimmed["schema_misfits"] == small["choices"][0]["schema_misfits"]
+    through_the_object_store = ask(**fields, custom_params={"padding": padding})
+    assert json.loads(through_the_object_store["choices"][1]["message"]["content"]) == [1, 1]
+    refused = http.post("/v1/chat/completions", json=traffic.body("tiny-glm", regex=padding)).json()
+    assert (refused["error"]["param"], refused["error"]["code"]) == ("regex", "limit_exceeded")
+
     body = traffic.body("tiny-glm", "tide " * 9000)
     for path in ("/tokenize", "/v1/chat/completions"):
         small, huge = (http.post(path, json=body | more) for more in ({}, {"padding": padding}))

@@ -29,6 +29,8 @@ Arguments = TypeVarTuple("Arguments")
 # With two, one client's minutes of token counting keep no other huge request waiting.
 _threads = ThreadPoolExecutor(2, "huge-requests")
 _of_thread = threading.local()
+# Each holds up to a whole body in memory.
+_places = threading.Semaphore(32)
 
 _KEPT_UP_TO_BYTES = 1024 * limits.MIB
 _NICENESS = 5
@@ -46,9 +48,11 @@ class Sealed(Generic[T]):
 
 async def in_child(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Returns or raises what `work` does. All that passes, `work` included, is pickled."""
-    succeeded, result = await asyncio.get_running_loop().run_in_executor(
-        _threads, _exchange, (work, arguments)
-    )
+    if not _places.acquire(blocking=False):
+        raise RequestError("Too many huge requests are waiting", code="overloaded", status=429)
+    exchange = _threads.submit(_exchange, (work, arguments))
+    exchange.add_done_callback(lambda _: _places.release())
+    succeeded, result = await asyncio.wrap_future(exchange)
     if not succeeded:
         raise result
     value: T = result

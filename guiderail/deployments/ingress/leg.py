@@ -11,7 +11,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from guiderail.deployments import messages
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S
-from guiderail.deployments.ingress.pools import Pools
+from guiderail.deployments.ingress.pools import Pools, parcel
 from guiderail.deployments.messages import Admitted, Declined, Delta, EngineRequest, Refusal
 from guiderail.errors import ENGINES_LOST, RequestError
 
@@ -121,10 +121,11 @@ class LegFinder:
         may_fall_back = self.has_other_arm and not resumed
         declined: dict[str, str] = {self.spared: "spared"} if self.spared else {}
         losses = 0
+        payload = await parcel(messages.encode(replace(request, spared=self.spared)))
         while True:
             if self.spared and await self.pools.size(self.model) == 1:
                 self.spared = None  # The pool has shrunk, so no other is coming.
-            payload = messages.encode(replace(request, spared=self.spared))
+                return await self._start(request)
             affinity = None if "full" in declined.values() else self.affinity
             replies = self.pools.generate(self.model, payload, affinity, {*declined, *self.failed})
             try:

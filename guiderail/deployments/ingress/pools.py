@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Union
 
+import ray
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -20,6 +21,9 @@ logger = logging.getLogger("ray.serve")
 _COUNTS_FRESH_S = 1.0
 _CONTROLLER_WAIT_S = 5.0
 _BROADCAST_WAIT_S = 10.0
+_BYTES_BY_VALUE = 8 << 20
+
+Parcel = Union[bytes, "ray.ObjectRef[bytes]"]
 
 
 class Pools:
@@ -32,7 +36,7 @@ class Pools:
         self._counting: asyncio.Task[None] | None = None
 
     def generate(
-        self, model: str, payload: bytes, affinity: str | None, avoid: Collection[str]
+        self, model: str, payload: Parcel, affinity: str | None, avoid: Collection[str]
     ) -> Any:
         if model not in self._generators:
             self._generators[model] = _handle(model).options(
@@ -41,7 +45,10 @@ class Pools:
                 request_serialization="pickle",
                 response_serialization="pickle",
             )
-        return self._generators[model].remote(payload, affinity=affinity, avoid=tuple(avoid))
+        generator = self._generators[model]
+        if not isinstance(payload, bytes):
+            generator = generator.options(_by_reference=True)
+        return generator.remote(payload, affinity=affinity, avoid=tuple(avoid))
 
     async def running(self, model: str) -> int:
         """Running replicas as of the last second, or as last known if the controller is away."""
@@ -106,6 +113,11 @@ class Pools:
         except (RayError, RayServeException) as error:
             logger.warning("Serve's controller gave no status: %s", type(error).__name__)
         self._counted_at = time.monotonic()
+
+
+async def parcel(payload: bytes) -> Parcel:
+    """A large payload travels through Ray's object store, as gRPC copies it on both event loops."""
+    return payload if len(payload) <= _BYTES_BY_VALUE else await asyncio.to_thread(ray.put, payload)
 
 
 async def broadcast(handle: Any, method: str) -> list[Any]:

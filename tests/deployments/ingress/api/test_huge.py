@@ -1,11 +1,14 @@
 """A huge request is worked on in a child process, and must come out as a small one does."""
 
+import asyncio
 import json
 import os
+import threading
 
 import pytest
 
 from guiderail import limits
+from guiderail.deployments.ingress import child
 from guiderail.deployments.ingress.api import bodies, stored_responses, token_replies
 from guiderail.deployments.ingress.arms import opening
 from guiderail.deployments.ingress.child import in_child
@@ -150,3 +153,15 @@ async def test_token_replies_are_the_same_in_any_slices(api, monkeypatch, slice_
         reply = await api.post("/detokenize", tokens=some)
         assert reply.json() == {"prompt": vocabulary.decode(some)}
     assert refusal(await api.post("/detokenize", tokens=[*token_ids, 10**9])) == "tokens"
+
+
+async def test_huge_requests_queue_within_a_bound(api, monkeypatch, tmp_path):
+    monkeypatch.setattr(child, "_places", threading.Semaphore(1))
+    os.mkfifo(gate := tmp_path / "gate")
+    busy = asyncio.create_task(in_child(gate.read_text))
+    await asyncio.sleep(0)
+    refused = await api.post("/v1/chat/completions", messages=HELLO, **MANY_VALUES)
+    gate.write_text("open")
+    await busy
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    assert (await api.post("/v1/chat/completions", messages=HELLO, **MANY_VALUES)).is_success
