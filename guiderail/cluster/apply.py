@@ -1,23 +1,19 @@
 """`guiderail apply`: moves a running cluster to a config."""
 
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from guiderail.cluster import preflight
+from guiderail.cluster.changeover import Apps, Changeover
 from guiderail.cluster.config import ALL_INTERFACES, Config, Http, errors_located_in, load_config
 from guiderail.cluster.dashboard import Dashboard
 from guiderail.cluster.errors import ClusterError, SettingError
 from guiderail.cluster.local_state import LocalCluster
 from guiderail.cluster.loopback import LOOPBACK
-from guiderail.cluster.rollout import NoRoom, StartFailure, say, wait_for
+from guiderail.cluster.rollout import StartFailure, TimedOut, say, wait_for
 from guiderail.cluster.serve_config import BUILDERS, DEFAULT_PORT, Json, Site, serve_config
 from guiderail.cluster.weights import fetch_weights
-from guiderail.deployments.settings import FRONT_APP
-
-Apps = dict[str, Json]
-"""Applications of a Serve config, by name."""
 
 
 def apply_config(path: Path, dashboard: Dashboard, timeout_s: float) -> None:
@@ -69,32 +65,30 @@ def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:
     def deploy(apps: Apps) -> None:
         dashboard.deploy(serve | {"applications": [*apps.values(), *others.values()]})
 
-    changed = [name for name, app in wanted.items() if not _is_same(app, current.get(name))]
-    added = [name for name in changed if name not in current]
-    removed = [name for name in current if name not in wanted]
+    change = Changeover(dashboard, deploy, current, wanted)
     try:
-        if added and FRONT_APP in current:
-            # The ingress hears of a new model only once that can serve, unless the model
-            # needs the room that the rest of the change may free.
-            may_free_room = bool(removed or set(changed) - {FRONT_APP, *added})
-            deploy(current | {name: wanted[name] for name in added})
-            with suppress(NoRoom):
-                wait_for(dashboard, added, deadline=deadline, wait_for_room=not may_free_room)
-        if changed or removed:
-            deploy(wanted)
-            wait_for(dashboard, changed, gone=removed, deadline=deadline)
+        change.run(deadline)
     except StartFailure as failure:
+        say(f"{str(failure).splitlines()[0]}\nGoing back to the last config")
+        state = "is back at" if change.undo(deadline) else "is going back to"
+        raise ClusterError(f"{failure}\nThe cluster {state} its last config.") from None
+    except (TimedOut, KeyboardInterrupt) as stop:
+        if not change.is_on_trial:
+            raise
+        # Left alone, new engines could take over from old ones that the front is still set up for.
         deploy(current)
-        raise ClusterError(f"{failure}\nThe cluster is going back to its last config.") from None
+        why = f"Timed out.{stop.states}" if isinstance(stop, TimedOut) else "Interrupted."
+        raise ClusterError(f"{why}\nThe cluster is going back to its last config.") from None
 
     # A model that was in trouble already must not undo a change, such as moving traffic off it.
-    unchanged = {n: details["applications"][n]["status"] for n in wanted if n not in changed}
+    apps = details["applications"]
+    unchanged = {name: apps[name]["status"] for name in wanted if name not in change.changed}
     if under_way := [name for name, state in unchanged.items() if state == "DEPLOYING"]:
         wait_for(dashboard, under_way, deadline=deadline)
     for name, state in unchanged.items():
         if state not in ("RUNNING", "DEPLOYING"):
             say(f"{name} is unchanged, and is {state}; see `guiderail status`")
-    say("Applied." if changed or removed else "Nothing to change.")
+    say("Applied." if change.changed or change.removed else "Nothing to change.")
 
 
 def split_applications(details: Json, wanted: Apps) -> tuple[Apps, Apps]:
@@ -113,11 +107,3 @@ def split_applications(details: Json, wanted: Apps) -> tuple[Apps, Apps]:
         elif deployed:
             others[name] = deployed
     return ours, others
-
-
-def _is_same(wanted: Json, deployed: Json | None) -> bool:
-    return deployed is not None and _without_nulls(wanted) == _without_nulls(deployed)
-
-
-def _without_nulls(app: Json) -> Json:
-    return {key: value for key, value in app.items() if value is not None}

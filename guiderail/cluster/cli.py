@@ -1,5 +1,6 @@
 """The `guiderail` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -59,6 +60,10 @@ def apply(
     from guiderail.cluster.apply import apply_config
     from guiderail.cluster.dashboard import connect
 
+    # A change that is half made must be taken back, also when the terminal goes away.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     apply_config(config, connect(address, token), timeout)
 
 

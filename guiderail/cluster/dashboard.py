@@ -38,6 +38,13 @@ class Dashboard:
         query = httpx.QueryParams(actor_id=replica["actor_id"], suffix="out", lines=500)
         return self._call("GET", f"/api/v0/logs/file?{query}").text
 
+    def waits_for_busy_nodes(self, replica: dict[str, Any]) -> bool:
+        """Unlike a replica that has its place, and one that no node could hold even if empty."""
+        named = {"filter_keys": "name", "filter_values": replica["actor_name"]}
+        query = httpx.QueryParams(named | {"filter_predicates": "=", "detail": "true"})
+        groups = self._json("GET", f"/api/v0/placement_groups?{query}")["data"]["result"]["result"]
+        return any(group["stats"]["scheduling_state"] == "NO_RESOURCES" for group in groups)
+
     def run_on_head(self, command: str, timeout_s: float) -> str:
         """Runs a shell command as a Ray job, and returns what it printed."""
         job = self._json("POST", "/api/jobs/", {"entrypoint": command})["submission_id"]

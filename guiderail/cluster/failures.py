@@ -16,11 +16,17 @@ _ELSEWHERE = "root cause"
 _MOST_LINES = 12
 
 
+def is_updating(deployment: Json) -> bool:
+    """Serve stops calling it UPDATING when it autoscales in the middle of an update."""
+    versions = {replica.get("version") for replica in deployment["replicas"]}
+    return deployment["status"] == "UPDATING" or bool(versions - {deployment.get("target_version")})
+
+
 def why_it_failed(app: Json, dashboard: Dashboard) -> str | None:
     """None while an application may still start at the first attempt."""
     for deployment in app["deployments"].values():
         state, message = deployment["status"], deployment["message"]
-        is_retrying = state == "UPDATING" and message.startswith("A replica failed to start")
+        is_retrying = is_updating(deployment) and message.startswith("A replica failed to start")
         # While an application is being built, its deployments still show the last attempt.
         if is_retrying or app["status"] == state == "DEPLOY_FAILED":
             reason = last_exception(message)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from guiderail.cluster.dashboard import Dashboard
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.failures import why_it_failed
+from guiderail.cluster.failures import is_updating, why_it_failed
 from guiderail.cluster.serve_config import Json
 from guiderail.deployments.engine.placement import describe_need
 from guiderail.deployments.settings import EngineSettings
@@ -17,6 +17,12 @@ _REMIND_S = 30
 
 class StartFailure(ClusterError):
     pass
+
+
+class TimedOut(ClusterError):
+    def __init__(self, waiting: dict[str, str]) -> None:
+        self.states = "".join(f"\n  {name}: {state}" for name, state in waiting.items())
+        super().__init__(f"Timed out. The cluster keeps trying.{self.states}")
 
 
 class NoRoom(Exception):
@@ -51,7 +57,7 @@ def wait_for(
                 raise StartFailure(f"{name} failed to start: {reason}")
             if not wait_for_room and _lacks_room(apps[name], _REMIND_S):
                 raise NoRoom
-            if apps[name]["status"] != "RUNNING":
+            if not is_ready(apps[name]):
                 waiting[name] = _describe_progress(apps[name], 0 if now > deadline else _REMIND_S)
         states = dict.fromkeys(running, "ready") | dict.fromkeys(gone, "removed") | waiting
         for name, state in states.items():
@@ -62,15 +68,22 @@ def wait_for(
         if not waiting:
             return
         if now > deadline:
-            states_left = "".join(f"\n  {name}: {state}" for name, state in waiting.items())
-            raise ClusterError(f"Timed out. The cluster keeps trying.{states_left}")
+            raise TimedOut(waiting)
         time.sleep(_POLL_S)
+
+
+def is_ready(app: Json) -> bool:
+    return app["status"] == "RUNNING" and not any(map(is_updating, app["deployments"].values()))
+
+
+def is_unplaced(replica: Json) -> bool:
+    return replica["state"] == "STARTING" and not replica.get("node_id")
 
 
 def _describe_progress(app: Json, patience_s: float) -> str:
     if _lacks_room(app, patience_s):
         return f"a replica is waiting for {_needs(app)}"
-    states = {replica["state"] for replica in _replicas(app)}
+    states = {replica["state"] for replica in replicas_of(app)}
     if "STOPPING" in states:
         return "old replicas are finishing their streams"
     return "starting" if "STARTING" in states else "preparing"
@@ -78,11 +91,11 @@ def _describe_progress(app: Json, patience_s: float) -> str:
 
 def _lacks_room(app: Json, patience_s: float) -> bool:
     """A replica has no node while its process starts either, hence the patience."""
-    unplaced = (r for r in _replicas(app) if r["state"] == "STARTING" and not r.get("node_id"))
+    unplaced = filter(is_unplaced, replicas_of(app))
     return any(time.time() - replica["start_time_s"] > patience_s for replica in unplaced)
 
 
-def _replicas(app: Json) -> list[Json]:
+def replicas_of(app: Json) -> list[Json]:
     return [replica for pool in app["deployments"].values() for replica in pool["replicas"]]
 
 

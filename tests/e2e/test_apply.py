@@ -1,7 +1,7 @@
 import pytest
 
 from guiderail.deployments.ingress.arms import order_arms
-from tests.support.traffic import Stream, answer, body, endless, post, wait_until
+from tests.support.traffic import Stream, answer, body, endless, post, steady_traffic, wait_until
 
 
 def replica_ids(cluster):
@@ -10,6 +10,11 @@ def replica_ids(cluster):
         for app_name, app in cluster.serve_details()["applications"].items()
         for name, deployment in app["deployments"].items()
     }
+
+
+def front_versions(cluster):
+    deployments = cluster.serve_details()["applications"]["guiderail"]["deployments"]
+    return [deployment["target_version"] for deployment in deployments.values()]
 
 
 def slow_stream(cluster, model="smollm2", tokens=150):
@@ -54,13 +59,30 @@ def test_a_bad_config_changes_nothing(cluster, mistake, named):
     assert replica_ids(cluster) == before
 
 
+def test_settings_that_fail_only_at_load_change_nothing(cluster):
+    config, before, front = cluster.config, replica_ids(cluster), front_versions(cluster)
+    config["routes"]["added"] = {"smollm2": 1}
+    config["models"]["tiny-k3"]["engine"] = {"max_model_len": 10**7}
+
+    with steady_traffic(cluster, lambda: body("tiny-k3")):
+        result = cluster.apply(config, check=False)
+
+    assert result.returncode == 1 and "max_model_len" in result.stderr
+    assert "The cluster is back at its last config." in result.stderr
+    assert (replica_ids(cluster), front_versions(cluster)) == (before, front)
+    assert "Nothing to change." in cluster.apply(cluster.config).stdout
+
+
 def test_a_changed_model_reloads_alone_after_its_streams_finish(cluster):
     config, before = cluster.config, replica_ids(cluster)
     config["models"]["tiny-k3"]["engine"] = {"max_model_len": 7000}
     stream = slow_stream(cluster, "tiny-k3", tokens=4000)
 
-    cluster.apply(config)
+    with steady_traffic(cluster, lambda: body("tiny-k3")) as answered:
+        cluster.apply(config)
 
+    [new] = cluster.replicas("model-tiny-k3", "Engine")
+    assert any(0 < at - new["start_time_s"] < 8 for at in answered), "none while it loaded"
     assert stream.finished().chunks[-1]["usage"]["completion_tokens"] == 4000
     assert f"{stream.response.headers['x-request-id']}-0 lost replica" not in cluster.logs()
     after = replica_ids(cluster)

@@ -45,6 +45,11 @@ def test_ray_asks_for_its_token(cluster):
         assert httpx.get(url, headers=right, timeout=60).status_code == 200
 
 
+def test_the_routes_that_serve_answers_without_a_key_name_no_model(cluster):
+    assert httpx.get(f"{cluster.url}/-/healthz").text == "success"
+    assert httpx.get(f"{cluster.url}/-/routes").json() == {"/": "guiderail"}
+
+
 def test_the_private_redis_asks_for_its_password(cluster):
     assert redis.from_url(cluster.redis_url).ping()
     with pytest.raises(redis.AuthenticationError):

@@ -51,7 +51,9 @@ class Cluster:
         return result
 
     def apply(self, config, *args, check=True):
-        return self.cli("apply", write_config(self.state_dir, config), *args, check=check)
+        result = self.cli("apply", write_config(self.state_dir, config), *args, check=check)
+        print(result.stdout, result.stderr)  # pytest shows it when a test fails
+        return result
 
     def status(self):
         return json.loads(self.cli("status", "--json").stdout)
@@ -61,8 +63,9 @@ class Cluster:
         return self._get(f"{self.local.dashboard_url}/api/serve/applications/").json()
 
     def replicas(self, app, deployment):
-        """Each has `replica_id`, `state` and `pid`."""
-        return self.serve_details()["applications"][app]["deployments"][deployment]["replicas"]
+        """Each has `replica_id`, `state` and `pid`. Serve lists none while it builds an app."""
+        deployments = self.serve_details()["applications"][app]["deployments"]
+        return deployments[deployment]["replicas"] if deployments else []
 
     def metrics(self):
         """Prometheus text. A new value takes a few seconds to appear."""

@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from threading import Event, Thread
 
 import httpx
@@ -64,6 +65,33 @@ def in_flight(cluster, model):
 def in_parallel(work, inputs, threads=8):
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(work, inputs))
+
+
+@contextmanager
+def steady_traffic(cluster, request, clients=1, pause_s=0.3):
+    """Sends `request()` again and again over kept connections, as an SDK does, but never retries.
+
+    Each must be answered. Yields a growing list of the times of the answers.
+    """
+    answered, enough = [], Event()
+
+    def ask():
+        with httpx.Client(headers=_authorized(cluster), timeout=300, trust_env=False) as client:
+            for _ in range(5000):
+                response = client.post(f"{cluster.url}/v1/chat/completions", json=request())
+                assert response.status_code == 200, response.text
+                answered.append(time.time())
+                if enough.wait(pause_s):
+                    return
+
+    with ThreadPoolExecutor(clients) as pool:
+        asking = [pool.submit(ask) for _ in range(clients)]
+        try:
+            yield answered
+        finally:
+            enough.set()
+            for one in asking:
+                one.result()
 
 
 def wait_until(condition, timeout_s=240):

@@ -1,0 +1,128 @@
+"""A head and two engine nodes. All are on this machine's loopback, so no network is tested."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import jsonschema
+import psutil
+import pytest
+
+from guiderail.cluster.loopback import LOOPBACK
+from guiderail.cluster.ports import free_ports
+from guiderail.cluster.serve_config import ROLE_LABEL
+from tests.support.checkpoints import tiny_glm
+from tests.support.cluster import running_cluster
+from tests.support.traffic import (
+    Stream,
+    answer,
+    body,
+    loads,
+    metric,
+    numbered_list,
+    steady_traffic,
+    wait_until,
+)
+
+pytestmark = pytest.mark.slow
+
+ROWS = numbered_list(120)
+
+
+def config(**settings):
+    model = {"source": str(tiny_glm()), "node_labels": {ROLE_LABEL: "engine"}}
+    return {"models": {"tiny": model | {"replicas": {"min": 2}} | settings}}
+
+
+@contextmanager
+def engine_node(cluster, ports, scratch):
+    """It has room for one replica, and the head's environment, which keeps it on loopback."""
+    [head] = [p for p in cluster.processes() if "guiderail.cluster.node" in p.cmdline()]
+    own_ports = ("RAY_SERVE_WORKER_PROXY_HTTP_PORT", "RAY_SERVE_HAPROXY_METRICS_PORT")
+    own = {name: str(next(ports)) for name in own_ports} | {"RAY_TMPDIR": str(scratch)}
+    options = {
+        "address": cluster.local.ray_address,
+        "node-ip-address": LOOPBACK,
+        "num-cpus": 1,
+        "resources": json.dumps({"TPU": 0}),  # or Ray may ask the cloud's metadata service
+        "labels": f"{ROLE_LABEL}=engine",
+        "object-store-memory": 100 << 20,
+        "dashboard-agent-listen-port": next(ports),
+        "min-worker-port": 0,
+        "max-worker-port": 0,
+    }
+    command = [Path(sys.executable).with_name("ray"), "start", "--block"]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    node = psutil.Popen(command, env=head.environ() | own, stdin=subprocess.DEVNULL)
+    try:
+        yield node
+    finally:
+        cut_power(node)
+
+
+def cut_power(node):
+    processes = [node, *node.children(recursive=True)] if node.poll() is None else []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    node.wait()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster(config(replicas={"min": 0})) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def nodes(cluster, tmp_path_factory):
+    ports, scratch = free_ports(), tmp_path_factory.mktemp("ray")
+    with engine_node(cluster, ports, scratch) as one, engine_node(cluster, ports, scratch) as two:
+        apply_from_afar(cluster, config())
+        yield one, two
+
+
+def apply_from_afar(cluster, values):
+    remote = "--address", cluster.local.dashboard_url, "--token", cluster.local.token
+    return cluster.apply(values, *remote, "--timeout", 300)
+
+
+def states(cluster):
+    return sorted(replica["state"] for replica in cluster.replicas("model-tiny", "Engine"))
+
+
+def test_full_nodes_reload_one_at_a_time(cluster, nodes):
+    before = cluster.replicas("model-tiny", "Engine")
+    assert len({replica["node_id"] for replica in before}) == 2
+
+    # Too short a wait for an engine to load, so each request needs one that is running.
+    apply_from_afar(cluster, config(wake_timeout_s=10))
+    with steady_traffic(cluster, lambda: body("tiny")):
+        result = apply_from_afar(cluster, config(wake_timeout_s=10, engine={"seed": 1}))
+
+    assert "has no room for a second copy" in result.stdout
+    after = cluster.replicas("model-tiny", "Engine")
+    assert len({replica["pid"] for replica in before + after}) == 4
+
+
+def test_constrained_streams_outlive_a_node(cluster, nodes):
+    requests = (body("tiny", f"List {n}.", max_tokens=4000, json_schema=ROWS) for n in range(8))
+    streams = [Stream(cluster, request) for request in requests]
+    wait_until(lambda: all(len(stream.chunks) > 10 for stream in streams))
+    busiest = max(loads(cluster, "tiny"), key=lambda load: load["running"])
+    assert busiest["running"], "the streams ended before the fault"
+    pids = {one["replica_id"]: one["pid"] for one in cluster.replicas("model-tiny", "Engine")}
+    above = {parent.pid for parent in psutil.Process(pids[busiest["replica"]]).parents()}
+    [node] = [node for node in nodes if node.pid in above]
+
+    cut_power(node)
+
+    assert answer(cluster, body("tiny"))["choices"]
+    for stream in streams:
+        assert stream.finished().finish_reason == "stop"
+        jsonschema.validate(json.loads(stream.content), ROWS)
+    wait_until(lambda: metric(cluster, "guiderail_resumes_total", model="tiny") > 0, 60)
+    with steady_traffic(cluster, lambda: body("tiny"), clients=2):
+        wait_until(lambda: states(cluster) == ["RUNNING", "STARTING"], 120)
