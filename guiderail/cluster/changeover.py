@@ -129,7 +129,8 @@ def _reloads(deployed: Json, wanted: Json) -> bool:
 
 
 def _engine(app: Json) -> Json:
-    return next(pool for pool in app["deployments"] if pool["name"] == ENGINE_DEPLOYMENT)
+    pools: list[Json] = app["deployments"]
+    return next(pool for pool in pools if pool["name"] == ENGINE_DEPLOYMENT)
 
 
 def _front_models(apps: Apps) -> list[Json]:

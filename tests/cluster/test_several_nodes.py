@@ -1,10 +1,9 @@
 """A head and two engine nodes. All are on this machine's loopback, so no network is tested."""
 
 import json
-import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from subprocess import PIPE
 
 import jsonschema
 import psutil
@@ -29,6 +28,16 @@ from tests.support.traffic import (
 pytestmark = pytest.mark.slow
 
 ROWS = numbered_list(120)
+# As `ray.cluster_utils` adds a node. `ray start` joins no cluster that is kept to loopback.
+NODE = """
+import json, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+node = Node(RayParams(**json.loads(sys.argv[1])), head=False)
+print("joined", flush=True)
+sys.stdin.read()
+"""
 
 
 def config(**settings):
@@ -37,26 +46,26 @@ def config(**settings):
 
 
 @contextmanager
-def engine_node(cluster, ports, scratch):
+def engine_node(cluster, ports):
     """It has room for one replica, and the head's environment, which keeps it on loopback."""
     [head] = [p for p in cluster.processes() if "guiderail.cluster.node" in p.cmdline()]
     own_ports = ("RAY_SERVE_WORKER_PROXY_HTTP_PORT", "RAY_SERVE_HAPROXY_METRICS_PORT")
-    own = {name: str(next(ports)) for name in own_ports} | {"RAY_TMPDIR": str(scratch)}
+    own = {name: str(next(ports)) for name in own_ports}
     options = {
-        "address": cluster.local.ray_address,
-        "node-ip-address": LOOPBACK,
-        "num-cpus": 1,
-        "resources": json.dumps({"TPU": 0}),  # or Ray may ask the cloud's metadata service
-        "labels": f"{ROLE_LABEL}=engine",
-        "object-store-memory": 100 << 20,
-        "dashboard-agent-listen-port": next(ports),
-        "min-worker-port": 0,
-        "max-worker-port": 0,
+        "gcs_address": cluster.local.ray_address,
+        "node_ip_address": LOOPBACK,
+        "num_cpus": 1,
+        "resources": {"TPU": 0},  # or Ray may ask the cloud's metadata service
+        "labels": {ROLE_LABEL: "engine"},
+        "object_store_memory": 100 << 20,
+        "dashboard_agent_listen_port": next(ports),
+        "include_log_monitor": False,
     }
-    command = [Path(sys.executable).with_name("ray"), "start", "--block"]
-    command += [f"--{name}={value}" for name, value in options.items()]
-    node = psutil.Popen(command, env=head.environ() | own, stdin=subprocess.DEVNULL)
+    command = [sys.executable, "-c", NODE, json.dumps(options)]
+    node = psutil.Popen(command, env=head.environ() | own, stdin=PIPE, stdout=PIPE)
     try:
+        # Two that start at once choose the same names for their sockets.
+        assert b"joined\n" in node.stdout
         yield node
     finally:
         cut_power(node)
@@ -77,16 +86,16 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def nodes(cluster, tmp_path_factory):
-    ports, scratch = free_ports(), tmp_path_factory.mktemp("ray")
-    with engine_node(cluster, ports, scratch) as one, engine_node(cluster, ports, scratch) as two:
+def nodes(cluster):
+    ports = free_ports()
+    with engine_node(cluster, ports) as one, engine_node(cluster, ports) as two:
         apply_from_afar(cluster, config())
         yield one, two
 
 
 def apply_from_afar(cluster, values):
     remote = "--address", cluster.local.dashboard_url, "--token", cluster.local.token
-    return cluster.apply(values, *remote, "--timeout", 300)
+    return cluster.apply(values, *remote, "--timeout", 200)
 
 
 def states(cluster):
