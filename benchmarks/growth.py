@@ -83,8 +83,8 @@ def text_of(tokens: int) -> str:
 
 def tenfold(meter: Meter, to: Endpoint, tools: Tools, rounds: int) -> Iterator[Row]:
     def prompt(scale: int) -> object:
-        # Too long for any context: it passes every part, and the engine refuses it unread.
-        return run(to, [chat(text_of(110_000 * scale), max_tokens=1)], status=400)
+        # Too long for the context, but under the million tokens past it at which counting stops.
+        return run(to, [chat(text_of(90_000 * scale), max_tokens=1)], status=400)
 
     def tool_set(scale: int) -> object:
         tenths = [tools[start :: 10 // scale] for start in range(10 // scale)]
@@ -100,7 +100,7 @@ def tenfold(meter: Meter, to: Endpoint, tools: Tools, rounds: int) -> Iterator[R
         return run(to, bodies, streams=len(bodies))
 
     works = {
-        "prompt, to 1.1 million words": prompt,
+        "prompt, to 900,000 words": prompt,
         f"tools, to {len(tools)}": tool_set,
         "output, to 2,000 tokens": output,
         "streams, to 60": streams,
