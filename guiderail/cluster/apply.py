@@ -66,19 +66,20 @@ def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:
         dashboard.deploy(serve | {"applications": [*apps.values(), *others.values()]})
 
     change = Changeover(dashboard, deploy, current, wanted)
+    patience_s = deadline - time.monotonic()
     try:
         change.run(deadline)
     except StartFailure as failure:
         say(f"{str(failure).splitlines()[0]}\nGoing back to the last config")
-        state = "is back at" if change.undo(deadline) else "is going back to"
-        raise ClusterError(f"{failure}\nThe cluster {state} its last config.") from None
-    except (TimedOut, KeyboardInterrupt) as stop:
+        outcome = _take_back(change, time.monotonic() + patience_s)
+        raise ClusterError(f"{failure}\n{outcome}") from None
+    except (ClusterError, OSError, KeyboardInterrupt) as stop:
         if not change.is_on_trial:
             raise
         # Left alone, new engines could take over from old ones that the front is still set up for.
-        deploy(current)
-        why = f"Timed out.{stop.states}" if isinstance(stop, TimedOut) else "Interrupted."
-        raise ClusterError(f"{why}\nThe cluster is going back to its last config.") from None
+        why = f"Timed out.{stop.states}" if isinstance(stop, TimedOut) else str(stop)
+        outcome = _take_back(change, time.monotonic() + patience_s)
+        raise ClusterError(f"{why or 'Interrupted.'}\n{outcome}") from None
 
     # A model that was in trouble already must not undo a change, such as moving traffic off it.
     apps = details["applications"]
@@ -89,6 +90,14 @@ def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:
         if state not in ("RUNNING", "DEPLOYING"):
             say(f"{name} is unchanged, and is {state}; see `guiderail status`")
     say("Applied." if change.changed or change.removed else "Nothing to change.")
+
+
+def _take_back(change: Changeover, deadline: float) -> str:
+    try:
+        state = "is back at" if change.undo(deadline) else "is going back to"
+    except ClusterError as error:
+        return f"The change is half made, so apply a config again. Going back failed: {error}"
+    return f"The cluster {state} its last config."
 
 
 def split_applications(details: Json, wanted: Apps) -> tuple[Apps, Apps]:

@@ -58,7 +58,7 @@ class Changeover:
 
     def undo(self, deadline: float) -> bool:
         """Goes back in the same careful order, and says whether it got there."""
-        with suppress(ClusterError, KeyboardInterrupt):
+        with suppress(ClusterError, OSError, KeyboardInterrupt):
             Changeover(self._dashboard, self._deploy, self._sent, self._current).run(deadline)
             return True
         self._deploy(self._current)
