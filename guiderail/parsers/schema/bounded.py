@@ -7,6 +7,7 @@ in the `regex` package, which can time out, and `uniqueItems` hashes.
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any
@@ -22,6 +23,7 @@ from guiderail.parsers.schema.patterns import parse
 from guiderail.parsers.schema.shape import identity
 
 _MAX_UNROLLED_PATTERN = 20_000
+_LONGEST_MATCH_ALONE_S = 0.05
 _UNICODE_CLASS = re.compile(r"\\[pP]\{[^}]*\}")
 
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -78,8 +80,14 @@ def _compiled(pattern: str) -> "regex.Pattern[str] | None":
 def _matches(pattern: str, text: str) -> bool | None:
     """None for a pattern that cannot be run."""
     compiled = _compiled(pattern)
+    if compiled is None:
+        return None
+    # A match that lets other threads run waits for them at every step, and pays for their time.
+    with suppress(TimeoutError):
+        alone_s = min(_time_left(), _LONGEST_MATCH_ALONE_S)
+        return compiled.search(text, timeout=alone_s, concurrent=False) is not None
     try:
-        return compiled and compiled.search(text, timeout=_time_left()) is not None
+        return compiled.search(text, timeout=_time_left(), concurrent=True) is not None
     except TimeoutError:
         raise OutOfTimeError from None
 
