@@ -57,4 +57,4 @@ class PrimedCompiler:
 
 def _lower_priority() -> None:
     """On Linux a priority is a thread's own, and passes to the threads that it starts."""
-    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
+    os.nice(_NICENESS)

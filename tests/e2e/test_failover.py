@@ -159,12 +159,16 @@ def test_a_request_that_kills_engines_does_not_take_a_pool_of_two_down(cluster):
         "engine": {"logits_processors": ["tests.support.probe_processor:Probe"]},
     }
     config["routes"]["risky"] = {"fragile": 1e9, "tiny-glm": 1}
+
+    def both_up():
+        return [is_up(load) for load in loads(cluster, "fragile")] == [True, True]
+
     cluster.apply(config)
     try:
         at_once = body("risky", custom_params={"crash": True})
         in_mid_stream = endless("fragile", custom_params={"crash": True, "after": 5})
         for fatal in (at_once, in_mid_stream):
-            wait_until(lambda: [is_up(load) for load in loads(cluster, "fragile")] == [True, True])
+            wait_until(both_up)
             before = engines(cluster, "fragile")
             failure = post(cluster, fatal)
             assert (failure.status_code, failure.json()["error"]["code"]) == (500, "engines_lost")
@@ -172,5 +176,18 @@ def test_a_request_that_kills_engines_does_not_take_a_pool_of_two_down(cluster):
             (survivor,) = filter(is_up, loads(cluster, "fragile"))
             assert survivor["replica"] in before
             assert answer(cluster, body("fragile"))["choices"]
+
+        wait_until(both_up)
+        crashes = cluster.logs().count(": crashed")
+        streams = constrained_streams(cluster, "fragile", count=2)
+        engine_core(busiest(cluster, "fragile")[1]).terminate()
+        assert_all_fit(streams)
+        assert cluster.logs().count(": crashed") == crashes
+
+        config["models"]["fragile"]["spare_replica"] = False
+        cluster.apply(config)
+        wait_until(both_up)
+        assert post(cluster, in_mid_stream).json()["error"]["code"] == "engines_lost"
+        assert not any(map(is_up, loads(cluster, "fragile")))
     finally:
         cluster.apply(original)

@@ -209,7 +209,8 @@ class EngineReplica:
 
     def _death(self) -> Declined:
         """A signal from outside is no request's doing."""
-        killed = any(core.exitcode in (-signal.SIGKILL, -signal.SIGTERM) for core in self._cores)
+        from_outside = (0, -signal.SIGTERM, -signal.SIGKILL)
+        killed = any(core.exitcode in from_outside for core in self._cores)
         return Declined(self._id, "dead", crashed=not killed)
 
     def _progress(self) -> int | None:
