@@ -158,7 +158,7 @@ class ReplayedApi:
     def __init__(self, **settings):
         self.pipeline = ReplayedPipeline()
         self.configure(**settings)
-        self.app = create_app(self.pipeline, lambda: self.settings, behind_serve=False)
+        self.app = create_app(self.pipeline, lambda: self.settings, behind_serve=False, seals=True)
         self.http = httpx.AsyncClient(
             transport=httpx.ASGITransport(self.app), base_url="http://api"
         )

@@ -50,9 +50,15 @@ async def in_child(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T
     """Returns or raises what `work` does. All that passes, `work` included, is pickled."""
     if not _places.acquire(blocking=False):
         raise RequestError("Too many huge requests are waiting", code="overloaded", status=429)
-    exchange = _threads.submit(_exchange, (work, arguments))
+    at_work: list[subprocess.Popen[bytes]] = []
+    exchange = _threads.submit(_exchange, (work, arguments), at_work)
     exchange.add_done_callback(lambda _: _places.release())
-    succeeded, result = await asyncio.wrap_future(exchange)
+    try:
+        succeeded, result = await asyncio.wrap_future(exchange)
+    except asyncio.CancelledError:
+        with suppress(IndexError):
+            at_work.pop().kill()
+        raise
     if not succeeded:
         raise result
     value: T = result
@@ -68,8 +74,11 @@ def _send(value: object, pipe: IO[bytes]) -> None:
     pipe.flush()
 
 
-def _exchange(job: object) -> Any:
-    """A child stays for the next job, with its tokenizers, unless it has grown large."""
+def _exchange(job: object, at_work: list[subprocess.Popen[bytes]]) -> Any:
+    """A child stays for the next job, with its tokenizers, unless it has grown large.
+
+    Whoever takes it out of `at_work` decides its fate, so a caller that leaves can kill it.
+    """
     child = getattr(_of_thread, "child", None)
     if child is None or child.poll() is not None:
         child = _of_thread.child = subprocess.Popen(
@@ -81,13 +90,15 @@ def _exchange(job: object) -> Any:
     assert child.stdin
     assert child.stdout
     keep = False
+    at_work.append(child)
     try:
         _send(job, child.stdin)
         outcome = pickle.load(child.stdout)
-        keep = psutil.Process(child.pid).memory_info().rss <= _KEPT_UP_TO_BYTES
+        with suppress(IndexError):
+            keep = psutil.Process(at_work.pop().pid).memory_info().rss <= _KEPT_UP_TO_BYTES
         return outcome
     except (OSError, EOFError, pickle.UnpicklingError) as error:
-        raise RuntimeError("The child process died, perhaps for want of memory") from error
+        raise ChildProcessError("The child process died, perhaps for want of memory") from error
     finally:
         if not keep:
             with suppress(BrokenPipeError), child:

@@ -87,9 +87,9 @@ class ClusterPipeline:
         arm = self._arms(model, caller, _opening(prompt))[0]
         if isinstance(prompt, SealedPrompt):
             prepared = await in_child(prompt.tokenized, await self._files(arm), None)
-        else:
-            prepared = await self._prepare(PrepareRequest(caller.request_id, arm, prompt, True))
-        return Tokenized(memoryview(prepared.prompt).cast("I"), await self._pools.context(arm))
+            return Tokenized(memoryview(prepared.prompt).cast("I"), await self._pools.context(arm))
+        prepared = await self._prepare(PrepareRequest(caller.request_id, arm, prompt, True))
+        return Tokenized(messages.unpack_ids(prepared.prompt), await self._pools.context(arm))
 
     async def token_bytes(
         self, model: str, token_ids: Sequence[int], caller: Caller

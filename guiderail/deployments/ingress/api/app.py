@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Literal, NoReturn, TypedDict
+from typing import Literal, NoReturn, TypedDict, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -48,6 +48,8 @@ from guiderail.deployments.ingress.generation import Pipeline
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 
+T = TypeVar("T")
+
 
 class Health(TypedDict):
     status: Literal["ok", "unavailable"]
@@ -65,16 +67,21 @@ class Deleted(TypedDict):
 
 
 def create_app(
-    pipeline: Pipeline, settings: Callable[[], FrontSettings], *, behind_serve: bool = True
+    pipeline: Pipeline,
+    settings: Callable[[], FrontSettings],
+    *,
+    behind_serve: bool = True,
+    seals: bool = False,
 ) -> FastAPI:
     """Neither the pipeline nor the settings are touched before the first request.
 
-    Routes read their own bodies, so that large ones are decoded off the event loop.
+    Routes read their own bodies, so that large ones are decoded off the event loop. With `seals`,
+    huge ones are decoded in a child process, and the pipeline gets their prompts sealed.
     """
     app = FastAPI(
         openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _to_the_gate}
     )
-    operations = _Endpoints(pipeline, settings).operations()
+    operations = _Endpoints(pipeline, settings, seals).operations()
     page = cache(partial(openapi_page, operations))
 
     async def openapi(request: Request) -> Response:
@@ -92,9 +99,12 @@ async def _to_the_gate(request: Request, error: Exception) -> NoReturn:
 
 
 class _Endpoints:
-    def __init__(self, pipeline: Pipeline, settings: Callable[[], FrontSettings]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, settings: Callable[[], FrontSettings], seals: bool
+    ) -> None:
         self._pipeline = pipeline
         self._settings = settings
+        self._seals = seals
         self._store = ResponseStore(settings)
         self._created = int(time.time())
 
@@ -126,11 +136,12 @@ class _Endpoints:
 
     async def chat(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Chat Completions API."""
-        return self._reply(request, await decode_body(request, decode_chat, seal_decoded))
+        return self._reply(request, await self._decode(request, decode_chat, seal_decoded))
 
     async def respond(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Responses API."""
-        sent, size = await decode_sized_body(request, read_responses_request, SealedRequest.of)
+        seal = SealedRequest.of if self._seals else None
+        sent, size = await decode_sized_body(request, read_responses_request, seal)
         return self._reply(request, await self._stored(request).decode(sent, size))
 
     async def get_response(self, request: Request) -> Response:
@@ -149,12 +160,12 @@ class _Endpoints:
     async def message(self, request: Request) -> Response:
         """The next turn of a conversation, in Anthropic's Messages API."""
         return self._reply(
-            request, await decode_body(request, decode_message_to_answer, seal_decoded)
+            request, await self._decode(request, decode_message_to_answer, seal_decoded)
         )
 
     async def count_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Messages request gives."""
-        generation = (await decode_body(request, decode_messages, seal_decoded)).generation
+        generation = (await self._decode(request, decode_messages, seal_decoded)).generation
         caller = visitor(request.scope).caller
         tokenized = await self._pipeline.tokenize(
             generation.model, generation.all_prompts[0], caller
@@ -163,20 +174,20 @@ class _Endpoints:
 
     async def complete(self, request: Request) -> Response:
         """Goes on from text or token ids."""
-        return self._reply(request, await decode_body(request, decode_completion, seal_decoded))
+        return self._reply(request, await self._decode(request, decode_completion, seal_decoded))
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a text, or of the prompt that a chat request gives."""
         served, caller = self._pipeline.model_names(), visitor(request.scope).caller
         decode = partial(tokenizing.decode_tokenize, served=served)
-        asked = await decode_body(request, decode, seal_to_tokenize)
+        asked = await self._decode(request, decode, seal_to_tokenize)
         tokenized = await self._pipeline.tokenize(asked.model, asked.prompt, caller)
         spell = self._spell(request, asked.model) if asked.with_spellings else None
         return await tokens_reply(tokenized, spell)
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
-        asked = await decode_body(request, tokenizing.decode_detokenize, seal_to_detokenize)
+        asked = await self._decode(request, tokenizing.decode_detokenize, seal_to_detokenize)
         model = tokenizing.model_or_only(asked.model, self._pipeline.model_names())
         return await text_reply(asked.tokens, self._spell(request, model))
 
@@ -207,12 +218,17 @@ class _Endpoints:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
 
+    async def _decode(
+        self, request: Request, decode: Callable[[Json], T], seal: Callable[[T], T]
+    ) -> T:
+        return await decode_body(request, decode, seal if self._seals else None)
+
     def _spell(self, request: Request, model: str) -> Spell:
         caller = visitor(request.scope).caller
         return lambda token_ids: self._pipeline.token_bytes(model, token_ids, caller)
 
     def _stored(self, request: Request) -> StoredResponses:
-        return StoredResponses(self._store, visitor(request.scope).owner)
+        return StoredResponses(self._store, visitor(request.scope).owner, self._seals)
 
     def _reply(self, request: Request, decoded: Decoded) -> Response:
         caller = visitor(request.scope).caller

@@ -63,9 +63,10 @@ class _Fetched:
 class StoredResponses:
     """Serves one request."""
 
-    def __init__(self, store: ResponseStore, owner: str) -> None:
+    def __init__(self, store: ResponseStore, owner: str, seals: bool = False) -> None:
         self._store = store
         self._owner = owner
+        self._seals = seals
         self._size = 0
 
     async def decode(self, request: ResponsesRequest | SealedRequest, body_size: int) -> Decoded:
@@ -74,10 +75,10 @@ class StoredResponses:
             fetched = await self._fetch_all(request.previous, request.referred)
             return await self._decode_huge(request.request, fetched)
         fetched = await self._fetch_all(*_leans_on(request))
-        if fetched.size > HUGE_BYTES:
+        if self._seals and fetched.size > HUGE_BYTES:
             return await self._decode_huge(request, fetched)
         history, items, self._size = await by_size(fetched.size, partial(_expand, request, fetched))
-        if self._size > HUGE_BYTES:
+        if self._seals and self._size > HUGE_BYTES:
             return await self._decode_huge(request, fetched)
         request.input = items
         save = partial(self._save, [*history, *items])
@@ -126,7 +127,7 @@ class StoredResponses:
                 in_child(make) if isinstance(earlier, Sealed) else by_size(self._size, make)
             )
             await self._store.put(self._owner, response["id"], record)
-        except RequestError:
+        except (RequestError, ChildProcessError):
             return False
         return True
 

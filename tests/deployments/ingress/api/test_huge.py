@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import select
 import threading
 
 import pytest
@@ -115,7 +116,7 @@ async def test_a_refusal_does_not_bring_a_huge_value_back(api):
 
 
 async def test_a_child_that_dies_fails_its_own_job_only():
-    with pytest.raises(RuntimeError, match="died"):
+    with pytest.raises(ChildProcessError, match="died"):
         await in_child(os._exit, 1)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         await in_child(divmod, 1, 0)
@@ -165,3 +166,14 @@ async def test_huge_requests_queue_within_a_bound(api, monkeypatch, tmp_path):
     await busy
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert (await api.post("/v1/chat/completions", messages=HELLO, **MANY_VALUES)).is_success
+
+
+async def test_a_caller_that_leaves_takes_its_child_with_it(tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    leaver = asyncio.create_task(in_child(gate.read_text))
+    with await asyncio.to_thread(gate.open, "w") as writer:
+        leaver.cancel()
+        closed = select.poll()
+        closed.register(writer, select.POLLERR)
+        assert await asyncio.to_thread(closed.poll, 30_000)
+    assert await asyncio.gather(in_child(abs, -1), in_child(abs, -2)) == [1, 2]
