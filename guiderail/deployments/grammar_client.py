@@ -69,26 +69,28 @@ class GrammarClient:
         self._lookups.inc(tags={"type": constraint.type.value, "result": result})
         if checked_at is not None and time.monotonic() - checked_at < RECHECK_S:
             return self._quick.get(key, False)
+        goes_ahead = checked_at is None and self._needs_no_verdict(key, constraint)
         if key not in self._calls:
             request = GrammarRequest(request_id, model, constraint, table_digest)
-            self._calls[key] = detached(self._check(key, request), request_id)
-        if checked_at is None:
-            if self._needs_no_verdict(key, constraint):
-                return True
-            if (error := await asyncio.shield(self._calls[key])) is not None:
-                raise RequestError(error.message, code=error.code, status=error.status)
+            self._calls[key] = detached(self._check(key, request, goes_ahead), request_id)
+        if goes_ahead:
+            return True
+        if checked_at is None and (error := await asyncio.shield(self._calls[key])) is not None:
+            raise RequestError(error.message, code=error.code, status=error.status)
         return self._quick.get(key, False)
 
     def _needs_no_verdict(self, key: str, constraint: Constraint) -> bool:
-        """The engine must compile such a grammar anyway, so the service does it alongside."""
+        """The engine must compile such a grammar anyway, so the service can do it later."""
         return (
             constraint.is_cheap(self.compile_timeout_s)
             and key not in self._refused
             and len(self._calls) <= _MOST_CALLS_BEHIND
         )
 
-    async def _check(self, key: str, request: GrammarRequest) -> RequestError | None:
+    async def _check(self, key: str, request: GrammarRequest, later: bool) -> RequestError | None:
         try:
+            if later:  # The engine's own compile may need the same cores.
+                await asyncio.sleep(request.constraint.estimated_s or 0)
             self._quick[key] = (await self._ask(request)).quick
         except RequestError as error:
             if error.status == 400:
