@@ -46,6 +46,7 @@ class Meter:
             "Grammar service": replicas(FRONT_APP, "GrammarService"),
             "Engine replica": replicas(engine_app(model), "Engine"),
         }
+        self._last_seen: dict[str, dict[int, float]] = {part: {} for part in self._parts}
         before = self._cpu_s()
         time.sleep(10)
         self._idle = {part: (used - before[part]) / 10 for part, used in self._cpu_s().items()}
@@ -56,6 +57,7 @@ class Meter:
             working = pool.submit(work)
             while not working.done():
                 peak = max(peak, self.memory_mb())
+                self._cpu_s()
                 time.sleep(0.05)
             working.result()
         seconds, after = time.monotonic() - started, self._cpu_s()
@@ -67,14 +69,14 @@ class Meter:
         return sum(process.memory_info().rss for process in processes) / 1e6
 
     def _cpu_s(self) -> dict[str, float]:
-        used = dict.fromkeys(self._parts, 0.0)
+        """A compiler's child that has ended keeps the time that it was last seen with."""
         for part, processes in self._parts.items():
             if part == "Grammar service":
                 processes = [*processes, *(c for one in processes for c in one.children(True))]
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
-                    used[part] += sum(process.cpu_times()[:4])
-        return used
+                    self._last_seen[part][process.pid] = sum(process.cpu_times()[:2])
+        return {part: sum(seen.values()) for part, seen in self._last_seen.items()}
 
 
 def text_of(tokens: int) -> str:
@@ -84,13 +86,12 @@ def text_of(tokens: int) -> str:
 def tenfold(meter: Meter, to: Endpoint, tools: Tools, rounds: int) -> Iterator[Row]:
     def prompt(scale: int) -> object:
         # Too long for the context, but under the million tokens past it at which counting stops.
-        return run(to, [chat(text_of(90_000 * scale), max_tokens=1)], status=400)
+        return run(to, [chat(text_of(90_000 * scale), max_tokens=1) for _ in range(4)], status=400)
 
     def tool_set(scale: int) -> object:
         tenths = [tools[start :: 10 // scale] for start in range(10 // scale)]
-        return run(
-            to, [chat(max_tokens=1, tools=unseen(tenths[i % len(tenths)])) for i in range(10)]
-        )
+        run(to, [chat(max_tokens=1, tools=unseen(tenths[i % len(tenths)])) for i in range(10)])
+        return time.sleep(2)  # The grammar service compiles behind the requests.
 
     def output(scale: int) -> object:
         return run(to, [chat(max_tokens=200 * scale, ignore_eos=True)])

@@ -95,14 +95,21 @@ def run(
     return replies, asyncio.run(send_all())
 
 
+def _post(to: Endpoint, path: str, body: Body) -> Body:
+    url, headers = f"http://127.0.0.1:{to.port}{path}", {"Authorization": f"Bearer {to.key}"}
+    body = body | {"model": to.model}
+    reply = httpx.post(url, json=body, headers=headers, timeout=600, trust_env=False)
+    return dict(reply.raise_for_status().json())
+
+
+def tokenize(to: Endpoint, body: Body) -> Body:
+    asked = {name: body[name] for name in ("messages", "tools", "chat_template_kwargs")}
+    return _post(to, "/tokenize", asked)
+
+
 def read_prompt(to: Endpoint, body: Body) -> None:
     """Puts a chat request's prompt in the prefix cache, by a way that builds no grammar."""
-    url, headers = f"http://127.0.0.1:{to.port}", {"Authorization": f"Bearer {to.key}"}
-    with httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False) as http:
-        asked = {name: body[name] for name in ("messages", "tools", "chat_template_kwargs")}
-        prompt = http.post("/tokenize", json=asked | {"model": to.model}).raise_for_status()
-        request = {"model": to.model, "prompt": prompt.json()["tokens"], "max_tokens": 1}
-        http.post("/v1/completions", json=request).raise_for_status()
+    _post(to, "/v1/completions", {"prompt": tokenize(to, body)["tokens"], "max_tokens": 1})
 
 
 def first_token_ms(to: Endpoint, body: Body) -> float:

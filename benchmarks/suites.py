@@ -96,13 +96,17 @@ class Suites:
                 yield from chat.plain_chat(pair, least=0.95, slowest_start=2)
                 yield from self._unseen_tools(pair)
                 yield from tools.bystander(pair)
-                yield tools.forced_calls(pair)
+                if settings.grammar_drafts:
+                    yield tools.forced_calls(pair)
                 yield tools.grammar_cost(pair, [THERMOSTAT])
 
     def _unseen_tools(self, pair: Pair) -> Results:
-        if self.toolsets:
+        fitting = [one for one in self.toolsets if tools.fits(pair.ours, one)]
+        if too_long := len(self.toolsets) - len(fitting):
+            yield f"Unseen tools: {too_long} sets are too long for {pair.ours.model}'s context."
+        if fitting:
             tools.warm_up(pair)
-            yield from tools.unseen_tools(pair, self.toolsets)
+            yield from tools.unseen_tools(pair, fitting)
 
     def _tools_near(self, count: int) -> Tools:
         return min(self.toolsets or [[THERMOSTAT]], key=lambda one: abs(len(one) - count))

@@ -21,9 +21,11 @@ from benchmarks.load import (
     read_prompt,
     run,
     session,
+    tokenize,
     tokens_per_s,
 )
 from benchmarks.servers import Pair
+from tests.support.cluster import write_config
 
 Tools = list[dict[str, Any]]
 
@@ -74,6 +76,12 @@ def warm_up(pair: Pair) -> None:
     """Each server sets its compiler up at the first grammar, which no row should count."""
     for to in (pair.ours, pair.peer):
         run(to, [chat(max_tokens=2, tools=unseen([THERMOSTAT])) for _ in range(3)])
+
+
+def fits(to: Endpoint, tools: Tools) -> bool:
+    """With room to spare, since the peer spells a prompt in its own way."""
+    prompt = tokenize(to, chat(tools=unseen(tools)))
+    return bool(prompt["count"] < 0.9 * prompt["max_model_len"])
 
 
 def unseen_tools(pair: Pair, toolsets: list[Tools]) -> Iterator[Row]:
@@ -162,17 +170,20 @@ def grammar_cost(pair: Pair, tools: Tools) -> Row:
     request = chat(tools=tools, max_tokens=length, min_tokens=length)
     original = pair.cluster.config
 
+    def apply(config: dict[str, Any]) -> None:
+        pair.cluster.cli("apply", write_config(pair.cluster.state_dir, config))
+
     def speed(level: str) -> float:
         config = pair.cluster.config
         model = config["models"][pair.ours.model]
         if model.get("tool_grammar", "full") != level:
             model["tool_grammar"] = level
-            pair.cluster.apply(config)
+            apply(config)
             time.sleep(4 * _SETTLE_S)
         run(pair.ours, [request | {"max_tokens": 2, "min_tokens": 0}])
         return tokens_per_s(pair.ours, [request] * 2, streams=1)
 
     full, off = alternate(pair.rounds, lambda: speed("full"), lambda: speed("off"))
-    pair.cluster.apply(original)
+    apply(original)
     work = f"Under the default tool grammar, {pair.ours.model}"
     return Row(work, "tokens/s", full, off, "grammar off", at_least=0.97)
