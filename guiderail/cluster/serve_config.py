@@ -124,7 +124,7 @@ def _front_app(config: Config, site: Site) -> Json:
     user_config = settings.model_dump(mode="json", exclude_defaults=True)
     # An ingress holds a request for its whole stream; the others for as long as they compute.
     # docs/performance.md works these out, under "Sizing".
-    targets = {INGRESS: 64, PREPROCESSOR: 2, GRAMMAR_SERVICE: 4}
+    targets = {INGRESS: 48, PREPROCESSOR: 2, GRAMMAR_SERVICE: 4}
     return {
         "name": FRONT_APP,
         "route_prefix": "/",
