@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.figures import HEADER, Row
 from benchmarks.plot import plot
 from benchmarks.suites import NAMES, Suites
-from guiderail.cluster.config import Config
-from guiderail.cluster.preflight import installed_device
+from guiderail.cluster.client.preflight import installed_device
+from guiderail.cluster.config.cluster_config import Config
 from tests.support.shared import SHARED
 
 

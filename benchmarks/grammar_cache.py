@@ -12,13 +12,13 @@ import time
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from guiderail.deployments.ingress.dialects.chat.decoder import decode_chat
-from guiderail.deployments.preparation import constrain
+from guiderail.deployments.preprocessor.preparation import constrain
 from guiderail.grammar_cache.cache import GrammarCache
 from guiderail.grammar_cache.compiler.pool import CompilerPool
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from guiderail.grammar_cache.loader import GrammarLoader
 from guiderail.grammar_cache.records import Limits
+from guiderail.parsers.dialects.chat.decoder import decode_chat
 from guiderail.parsers.registry import load_family
 from tests.support.model_files import glm_files
 from tests.support.redis_server import RedisServer

@@ -17,9 +17,9 @@ import psutil
 
 from benchmarks.figures import alternate
 from benchmarks.load import Endpoint
+from guiderail.cluster.local.ports import free_ports
 from guiderail.cluster.loopback import LOOPBACK, loopback_environment
-from guiderail.cluster.ports import free_ports
-from guiderail.deployments.engine.arguments import engine_arguments, set_environment
+from guiderail.deployments.engine.config.vllm_arguments import engine_arguments, set_environment
 from guiderail.deployments.settings import Device, ModelSettings
 from guiderail.parsers.registry import load_family
 from tests.support.cluster import Cluster

@@ -12,7 +12,7 @@ from benchmarks.figures import Row
 from benchmarks.servers import Pair, endpoint, vllm_serve
 from benchmarks.tools import THERMOSTAT, Tools
 from benchmarks.wide_glm import wide_glm
-from guiderail.cluster.config import load_config
+from guiderail.cluster.config.cluster_config import load_config
 from guiderail.deployments.settings import Device, ModelSettings
 from tests.support.checkpoints import tiny_glm
 from tests.support.cluster import Cluster, running_cluster

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken
 
-from guiderail.parsers.tokenizer_files import KIMI_SPLIT_PATTERN
+from guiderail.parsers.checkpoint.tokenizer_files import KIMI_SPLIT_PATTERN
 from tests.support.checkpoints import tiny_glm
 from tests.support.model_files import GLM_TEMPLATE, cache_folder, family_of, glm_files
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from guiderail.deployments.settings import ModelSettings
 from guiderail.errors import NOT_LOADED, RequestError
-from guiderail.parsers.checkpoint import CheckpointError
+from guiderail.parsers.checkpoint.files import CheckpointError
 from guiderail.parsers.family import Family
 from guiderail.parsers.registry import load_family
 

@@ -7,13 +7,13 @@ in what is missing. Ray carries the bytes, never a pickled class.
 
 from array import array
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.sampling import Sampling
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -67,27 +67,6 @@ class GrammarReady(_Message, frozen=True, tag=2):
     key: str
     quick: bool = False
     """An engine should compile it at once, without looking in Redis."""
-
-
-class Sampling(_Message, frozen=True):
-    """Verified sampling values. None takes the value from the model's generation config."""
-
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    logprobs: int | None = None
-    """How many alternatives to report beside each token; None reports no logprobs."""
-    logit_bias: dict[int, float] | None = None
-    ignore_eos: bool = False
-    stop_token_ids: tuple[int, ...] = ()
-    custom_params: dict[str, Any] | None = None
 
 
 class ThinkingBudget(_Message, frozen=True):

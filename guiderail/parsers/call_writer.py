@@ -7,7 +7,7 @@ from json.encoder import encode_basestring
 
 from guiderail.parsers.conversation import Tool
 from guiderail.parsers.events import CallArguments, CallEnd, CallStart, Event
-from guiderail.parsers.json_text import NOT_JSON, json_type, may_begin_json, parse_json
+from guiderail.parsers.model_json import NOT_JSON, json_type, may_begin_json, parse_json
 
 # An array or object that is still sound at this length is taken for JSON and streamed. Holding it
 # to its end would allow passing it on as a string, but would make a long edit silent.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from guiderail.grammar_cache.constraint import Constraint
-from guiderail.parsers.checkpoint import Checkpoint
+from guiderail.parsers.checkpoint.files import Checkpoint
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.events import Event
-from guiderail.parsers.vocabulary import Vocabulary
 
 GrammarLevel = Literal["full", "names", "off"]
 """How much of a call is constrained: all of its schema, the tool's name and the form, or none."""

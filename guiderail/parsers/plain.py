@@ -1,8 +1,8 @@
 """The parser of a plain completion, which has no reasoning and no calls."""
 
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.events import Text
 from guiderail.parsers.token_parser import TokenParser
-from guiderail.parsers.vocabulary import Vocabulary
 
 
 class PlainParser(TokenParser):

@@ -1,7 +1,7 @@
 """The families that Guiderail knows, and how a checkpoint finds its own."""
 
 from guiderail.parsers.chatml.family import ChatML
-from guiderail.parsers.checkpoint import Checkpoint, CheckpointError
+from guiderail.parsers.checkpoint.files import Checkpoint, CheckpointError
 from guiderail.parsers.family import Family
 from guiderail.parsers.glm47.family import Glm47
 from guiderail.parsers.kimi_k3.family import KimiK3

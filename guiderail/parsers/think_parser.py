@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Callable
 
 from guiderail.parsers.call_writer import CallWriter, ToolNames
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.events import Reasoning, Text
 from guiderail.parsers.token_parser import Channel, TokenParser
-from guiderail.parsers.vocabulary import Vocabulary
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"

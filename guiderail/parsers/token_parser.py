@@ -11,9 +11,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
 
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.events import CallArguments, Event, Reasoning, Text
 from guiderail.parsers.family import OutputParser
-from guiderail.parsers.vocabulary import Vocabulary
 
 _PIECES = (Reasoning, Text, CallArguments)
 

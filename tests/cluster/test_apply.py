@@ -2,11 +2,11 @@
 
 import pytest
 
-from guiderail.cluster.apply import split_applications
+from guiderail.cluster.client.apply import split_applications
+from guiderail.cluster.client.failures import last_exception, root_cause
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.failures import last_exception, root_cause
 
-OURS = {"name": "model-old", "import_path": "guiderail.cluster.applications:engine_pool"}
+OURS = {"name": "model-old", "import_path": "guiderail.cluster.manifests.applications:engine_pool"}
 THEIRS = {"name": "theirs", "import_path": "their.module:app"}
 
 

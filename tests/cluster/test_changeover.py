@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
-from guiderail.cluster.dashboard import Dashboard
-from guiderail.cluster.launcher import _SPARE_CPUS
-from guiderail.cluster.rollout import wait_for
+from guiderail.cluster.client.dashboard import Dashboard
+from guiderail.cluster.client.rollout import wait_for
+from guiderail.cluster.local.launcher import _SPARE_CPUS
 from tests.support.checkpoints import tiny_glm, tiny_k3
 from tests.support.cluster import GUIDERAIL, environment, running_cluster, write_config
 from tests.support.traffic import Stream, body, endless, post, steady_traffic, wait_until

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from guiderail.cluster.config import LOCAL_CONFIG, errors_located_in, load_config
+from guiderail.cluster.client.preflight import check_models
+from guiderail.cluster.config.cluster_config import LOCAL_CONFIG, errors_located_in, load_config
 from guiderail.cluster.errors import ConfigError
-from guiderail.cluster.preflight import check_models
 
 CLEAN = """\
 http:

@@ -6,8 +6,8 @@ import httpx
 import pytest
 import yaml
 
-from guiderail.cluster.dashboard import Dashboard
-from guiderail.cluster.rollout import wait_for
+from guiderail.cluster.client.dashboard import Dashboard
+from guiderail.cluster.client.rollout import wait_for
 from tests.support.cluster import running_cluster
 
 pytestmark = pytest.mark.slow

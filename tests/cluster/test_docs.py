@@ -3,7 +3,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from guiderail.cluster.config import Config, load_config
+from guiderail.cluster.config.cluster_config import Config, load_config
 from guiderail.deployments.settings import ModelSettings, Replicas
 
 PAGE = (Path(__file__).parents[2] / "docs/configuration.md").read_text()

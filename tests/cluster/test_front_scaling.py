@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from guiderail.cluster.serve_config import GRAMMAR_SERVICE, INGRESS, PREPROCESSOR
+from guiderail.cluster.manifests.serve_config import GRAMMAR_SERVICE, INGRESS, PREPROCESSOR
 from guiderail.deployments.settings import FRONT_APP
 from tests.support.checkpoints import tiny_glm
 from tests.support.cluster import running_cluster

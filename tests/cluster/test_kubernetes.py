@@ -11,8 +11,8 @@ import pytest
 import yaml
 from ray.serve.schema import DeploymentSchema, ServeDeploySchema
 
-from guiderail.cluster.render import render_config
-from guiderail.cluster.serve_config import ROLE_LABEL, SERVE_ENVIRONMENT
+from guiderail.cluster.commands.render import render_config
+from guiderail.cluster.manifests.serve_config import ROLE_LABEL, SERVE_ENVIRONMENT
 from tests.support.shared import shared_path
 
 ROOT = Path(__file__).parents[2]

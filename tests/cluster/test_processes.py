@@ -5,7 +5,7 @@ import psutil
 
 OWNER = """
 import subprocess
-from guiderail.cluster.processes import adopt_orphans, stop_descendants
+from guiderail.cluster.local.processes import adopt_orphans, stop_descendants
 
 adopt_orphans()
 daemon = "trap '' TERM; setsid sleep 60 >/dev/null & echo $!"

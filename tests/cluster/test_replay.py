@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from guiderail.cluster.replay import replay
+from guiderail.cluster.commands.replay import replay
 from tests.support.replayed_api import FOLDERS, HELLO, turn_text
 
 TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}
@@ -42,7 +42,7 @@ def test_a_bad_line_gives_an_error_and_the_rest_go_on():
 
 
 def test_replay_loads_none_of_the_serving_stack():
-    code = "import sys, guiderail.cluster.replay; print(*sys.modules)"
+    code = "import sys, guiderail.cluster.commands.replay; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

@@ -7,11 +7,11 @@ import yaml
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeDeploySchema
 
-from guiderail.cluster.config import Config
+from guiderail.cluster.commands.render import render_config
+from guiderail.cluster.config.cluster_config import Config
 from guiderail.cluster.errors import ConfigError
 from guiderail.cluster.loopback import loopback_environment
-from guiderail.cluster.render import render_config
-from guiderail.cluster.serve_config import SERVE_ENVIRONMENT, Site, serve_config
+from guiderail.cluster.manifests.serve_config import SERVE_ENVIRONMENT, Site, serve_config
 from guiderail.deployments.settings import FrontSettings
 from tests.support.cluster import write_config
 
@@ -116,10 +116,11 @@ def test_a_ray_service_cannot_listen_on_loopback(tmp_path):
 def test_the_command_and_the_builders_import_nothing_heavy():
     script = """
 import sys
-import guiderail.cluster.cli, guiderail.cluster.launcher, guiderail.cluster.apply
-import guiderail.cluster.render, guiderail.cluster.status
+import guiderail.cluster.commands.cli, guiderail.cluster.local.launcher
+import guiderail.cluster.client.apply
+import guiderail.cluster.commands.render, guiderail.cluster.client.status
 assert "ray" not in sys.modules
-from guiderail.cluster import applications
+from guiderail.cluster.manifests import applications
 applications.front({})
 applications.engine_pool({})
 print(sorted({"vllm", "torch", "xgrammar", "transformers"} & sys.modules.keys()))

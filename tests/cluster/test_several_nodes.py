@@ -9,9 +9,9 @@ import jsonschema
 import psutil
 import pytest
 
+from guiderail.cluster.local.ports import free_ports
 from guiderail.cluster.loopback import LOOPBACK
-from guiderail.cluster.ports import free_ports
-from guiderail.cluster.serve_config import ROLE_LABEL
+from guiderail.cluster.manifests.serve_config import ROLE_LABEL
 from tests.support.checkpoints import tiny_glm
 from tests.support.cluster import running_cluster
 from tests.support.traffic import (
@@ -48,7 +48,7 @@ def config(**settings):
 @contextmanager
 def engine_node(cluster, ports):
     """It has room for one replica, and the head's environment, which keeps it on loopback."""
-    [head] = [p for p in cluster.processes() if "guiderail.cluster.node" in p.cmdline()]
+    [head] = [p for p in cluster.processes() if "guiderail.cluster.local.node" in p.cmdline()]
     own_ports = ("RAY_SERVE_WORKER_PROXY_HTTP_PORT", "RAY_SERVE_HAPROXY_METRICS_PORT")
     own = {name: str(next(ports)) for name in own_ports}
     options = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from guiderail.cluster.local_state import claim_state_dir, find_local_cluster
-from guiderail.cluster.ports import free_ports
+from guiderail.cluster.client.local_state import claim_state_dir, find_local_cluster
+from guiderail.cluster.local.ports import free_ports
 from tests.support.cluster import (
     GUIDERAIL,
     environment,

@@ -1,8 +1,8 @@
 import pytest
 
-from guiderail.deployments import preparation
 from guiderail.deployments.messages import count_ids, unpack_ids
-from guiderail.deployments.preparation import tokenized
+from guiderail.deployments.preprocessor import preparation
+from guiderail.deployments.preprocessor.preparation import tokenized
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Conversation, Message, PlainPrompt
 from tests.support.model_files import family_of, glm_files, k3_files

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from guiderail.deployments.replica_order import order_replicas
+from guiderail.deployments.ingress.routing.replica_order import order_replicas
 
 IDLE = dict.fromkeys("abcd", 0)
 CONVERSATIONS = [f"conversation {number}" for number in range(1000)]

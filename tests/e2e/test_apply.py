@@ -1,6 +1,6 @@
 import pytest
 
-from guiderail.deployments.ingress.arms import order_arms
+from guiderail.deployments.ingress.routing.arms import order_arms
 from tests.support.traffic import Stream, answer, body, endless, post, steady_traffic, wait_until
 
 

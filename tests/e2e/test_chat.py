@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from guiderail.deployments.ingress.dialects.chat.fold import fold_stream
+from guiderail.parsers.dialects.chat.fold import fold_stream
 from tests.support import traffic
 from tests.support.openai_spec import assert_fits
 from tests.support.sdks import CHAT_TIDE, PORTS, QUESTION, http_client, openai_client

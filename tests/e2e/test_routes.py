@@ -1,6 +1,6 @@
 import uuid
 
-from guiderail.deployments.ingress.arms import order_arms
+from guiderail.deployments.ingress.routing.arms import order_arms
 from tests.support.traffic import (
     answer,
     body,

@@ -5,7 +5,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from guiderail.cluster.cache_commands import app
+from guiderail.cluster.commands.cache import app
 from guiderail.cluster.errors import ClusterError
 from guiderail.grammar_cache.records import Entry
 from guiderail.grammar_cache.store import RedisStore
@@ -87,6 +87,6 @@ def test_a_missing_redis_is_one_message_without_the_password(redis):
 
 
 def test_the_commands_import_nothing_heavy():
-    program = "import sys, guiderail.cluster.cache_commands; print(*sys.modules)"
+    program = "import sys, guiderail.cluster.commands.cache; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"ray", "redis", "xgrammar", "pydantic", "tokenizers"} & set(modules)

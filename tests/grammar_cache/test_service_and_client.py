@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from ray.exceptions import ActorUnavailableError
 from ray.serve.exceptions import BackPressureError
 
-from guiderail.deployments import grammar_client, grammar_service, messages
-from guiderail.deployments.grammar_client import GrammarClient
-from guiderail.deployments.grammar_service import GrammarService
-from guiderail.deployments.preprocessor import Preprocessor
+from guiderail.deployments import messages
+from guiderail.deployments.grammar_service import client as grammar_client
+from guiderail.deployments.grammar_service import deployment as grammar_service
+from guiderail.deployments.grammar_service.client import GrammarClient
+from guiderail.deployments.grammar_service.deployment import GrammarService
+from guiderail.deployments.preprocessor.deployment import Preprocessor
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.compiler.pool import CompilerPool
 from guiderail.parsers.registry import load_family

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
+from guiderail.parsers.checkpoint.tokenizer_files import KIMI_SPLIT_PATTERN
 from guiderail.parsers.registry import load_family
-from guiderail.parsers.tokenizer_files import KIMI_SPLIT_PATTERN
 from tests.support.model_files import family_of, glm_files
 from tests.support.shared import shared_path
 from tests.support.turns import conversation_of

@@ -2,7 +2,7 @@ import random
 
 from tokenizers import Tokenizer
 
-from guiderail.parsers import tokenizer_files
+from guiderail.parsers.checkpoint import tokenizer_files
 from tests.support.model_files import family_of, smollm2_files
 
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from guiderail.parsers import tokenizer_files
-from guiderail.parsers.checkpoint import CheckpointError
+from guiderail.parsers.checkpoint import tokenizer_files
+from guiderail.parsers.checkpoint.files import CheckpointError
 from guiderail.parsers.registry import load_family
 from tests.support.model_files import (
     LOGITS_WIDTH,

@@ -14,9 +14,9 @@ from pathlib import Path
 import httpx
 import psutil
 
-from guiderail.cluster.config_file import ConfigFile
-from guiderail.cluster.local_state import STATE_DIR_VARIABLE, find_local_cluster
-from guiderail.cluster.ports import free_ports
+from guiderail.cluster.client.local_state import STATE_DIR_VARIABLE, find_local_cluster
+from guiderail.cluster.config.yaml_file import ConfigFile
+from guiderail.cluster.local.ports import free_ports
 from guiderail.deployments.settings import API_KEYS_VARIABLE, REDIS_URL_VARIABLE
 
 GUIDERAIL = str(Path(sys.executable).with_name("guiderail"))

@@ -10,12 +10,16 @@ from pathlib import Path
 from unittest import mock
 
 from guiderail.cluster.loopback import loopback_environment
-from guiderail.deployments.engine.arguments import check_engine_settings, set_environment
-from guiderail.deployments.messages import Admitted, Delta, EngineRequest, Sampling
-from guiderail.deployments.preparation import prepare
+from guiderail.deployments.engine.config.vllm_arguments import (
+    check_engine_settings,
+    set_environment,
+)
+from guiderail.deployments.messages import Admitted, Delta, EngineRequest
+from guiderail.deployments.preprocessor.preparation import prepare
 from guiderail.deployments.settings import EngineSettings
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
+from guiderail.parsers.sampling import Sampling
 
 WEATHER = {
     "type": "object",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer
 
-from guiderail.parsers.checkpoint import model_folder
+from guiderail.parsers.checkpoint.files import model_folder
 from guiderail.parsers.registry import load_family
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

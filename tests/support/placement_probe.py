@@ -11,7 +11,7 @@ import ray
 from ray import serve
 from ray.cluster_utils import Cluster
 
-from guiderail.deployments.engine.placement import placement_options
+from guiderail.deployments.engine.config.placement import placement_options
 from guiderail.deployments.settings import EngineSettings
 
 NODES = {

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import httpx
 
-from guiderail.deployments.ingress.api.app import create_app
-from guiderail.deployments.ingress.choice import Choice
-from guiderail.deployments.ingress.generation import Tokenized, Usage
+from guiderail.deployments.ingress.http.app import create_app
 from guiderail.deployments.ingress.sealed_prompt import SealedPrompt
+from guiderail.deployments.ingress.streams.choice import Choice
 from guiderail.deployments.messages import Delta, TokenLogprobs
-from guiderail.deployments.preparation import check_token_ids
+from guiderail.deployments.preprocessor.preparation import check_token_ids
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Conversation
+from guiderail.parsers.dialects.generation import Tokenized, Usage
 from tests.support import model_files
 
 FOLDERS = {

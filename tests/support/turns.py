@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from guiderail.deployments.ingress.dialects.chat.decoder import decode_chat
+from guiderail.parsers.dialects.chat.decoder import decode_chat
 from guiderail.parsers.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 
 

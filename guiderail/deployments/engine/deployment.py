@@ -9,7 +9,10 @@ from typing import Any
 from ray import serve
 from ray.serve import metrics
 
-from guiderail.deployments.engine.arguments import check_engine_settings, set_environment
+from guiderail.deployments.engine.config.vllm_arguments import (
+    check_engine_settings,
+    set_environment,
+)
 from guiderail.deployments.messages import EngineLoad, encode, engine_requests
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node

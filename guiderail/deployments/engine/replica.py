@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from guiderail.deployments.engine.arguments import max_running
-from guiderail.deployments.engine.pulse import Pulse
-from guiderail.deployments.engine.sampling import SamplingRules
+from guiderail.deployments.engine.config.vllm_arguments import max_running
+from guiderail.deployments.engine.sampling_rules import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
 from guiderail.deployments.engine.step_counts import StepCounts
 from guiderail.deployments.engine.thinking_budget import BudgetKeeper
+from guiderail.deployments.engine.ticker import Ticker
 from guiderail.deployments.engine.vllm_request import engine_input, sampling_params, token_logprobs
 from guiderail.deployments.messages import (
     Admitted,
@@ -66,7 +66,7 @@ class EngineReplica:
         self._started_at = time.time()
         # With data parallelism on Ray, the engines are actors and it has no processes.
         self._cores = getattr(self._llm.engine_core.resources.engine_manager, "processes", ())
-        self._pulse = Pulse(self._progress)
+        self._ticker = Ticker(self._progress)
         config = self._llm.model_config
         vocab_size = config.get_vocab_size()
         self._max_model_len: int = config.max_model_len
@@ -111,7 +111,7 @@ class EngineReplica:
                         [], "stop" if self._has_stopped(request) else "length"
                     )
                     break
-                last = self._reply(await self._pulse.next_output(collector), request, cacheable)
+                last = self._reply(await self._ticker.next_output(collector), request, cacheable)
                 if keeper and isinstance(last, Delta):
                     last = keeper.within_budget(last)
                 if not isinstance(last, Delta) or last.finish_reason is not None:
@@ -143,11 +143,11 @@ class EngineReplica:
     def check_health(self) -> None:
         if self._llm.errored:
             raise RuntimeError("vLLM's engine, or one of its workers, has died")
-        if self._pulse.stalled:
+        if self._ticker.stalled:
             raise RuntimeError("vLLM's engine has requests and has stopped stepping")
 
     def shutdown(self) -> None:
-        self._pulse.stop()
+        self._ticker.stop()
         self._llm.shutdown()
 
     def _reason_to_decline(self, request: EngineRequest) -> str | None:
@@ -205,7 +205,7 @@ class EngineReplica:
         return Delta(completion.token_ids, completion.finish_reason, cached, logprobs)
 
     def _is_dead(self) -> bool:
-        return bool(self._llm.errored) or self._pulse.stalled
+        return bool(self._llm.errored) or self._ticker.stalled
 
     def _death(self) -> Declined:
         """A signal from outside is no request's doing."""

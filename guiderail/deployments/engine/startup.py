@@ -12,8 +12,8 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 
-from guiderail.deployments.engine.arguments import engine_arguments
-from guiderail.deployments.engine.core_process import CoreSetup, guarded
+from guiderail.deployments.engine.config.vllm_arguments import engine_arguments
+from guiderail.deployments.engine.core.process import CoreSetup, guarded
 from guiderail.deployments.settings import REDIS_URL_VARIABLE, Device, EngineSettings
 
 _LEAST_CPU_CACHE = 256 << 20

@@ -9,8 +9,9 @@ import numpy as np
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from guiderail.deployments.engine.images import with_images
-from guiderail.deployments.engine.sampling import GrammarOrder, outside_vocabulary
+from guiderail.deployments.engine.core.grammar_order import GrammarOrder
+from guiderail.deployments.engine.image_slots import with_images
+from guiderail.deployments.engine.sampling_rules import outside_vocabulary
 from guiderail.deployments.messages import EngineRequest, TokenLogprobs
 from guiderail.errors import RequestError
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ray.serve.metrics import Counter, Histogram
 
-from guiderail.deployments.ingress.run import EngineRun
+from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.errors import RequestError
 

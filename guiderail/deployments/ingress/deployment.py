@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from ray import serve
 
 from guiderail.deployments.ingress.accounts import ArmTotals
-from guiderail.deployments.ingress.api.app import create_app
+from guiderail.deployments.ingress.http.app import create_app
 from guiderail.deployments.ingress.pipeline import ClusterPipeline
 from guiderail.deployments.settings import FrontSettings
 

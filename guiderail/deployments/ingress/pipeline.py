@@ -10,37 +10,28 @@ import msgspec
 from ray import serve
 
 from guiderail import limits
-from guiderail.deployments import messages
-from guiderail.deployments.calls import RETRY_PAUSE_S, call_with_retry
+from guiderail.deployments.calls import RETRY_PAUSE_S
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report
-from guiderail.deployments.ingress.arms import opening, order_arms
-from guiderail.deployments.ingress.child import in_child
-from guiderail.deployments.ingress.choice import Choice
-from guiderail.deployments.ingress.generation import AnyPrompt, Caller, Generation, Tokenized
-from guiderail.deployments.ingress.leg import LegFinder, PoolDown, StalePrompt
-from guiderail.deployments.ingress.pools import Pools, broadcast
-from guiderail.deployments.ingress.run import EngineRun
-from guiderail.deployments.ingress.sealed_prompt import ModelFiles, SealedPrompt
-from guiderail.deployments.ingress.turn import Turn
+from guiderail.deployments.ingress.prompts import Prompts
+from guiderail.deployments.ingress.routing.arms import opening, order_arms
+from guiderail.deployments.ingress.routing.pools import Pools, broadcast
+from guiderail.deployments.ingress.streams.attempt import AttemptFinder, PoolDown, StalePrompt
+from guiderail.deployments.ingress.streams.choice import Choice
+from guiderail.deployments.ingress.streams.run import EngineRun
+from guiderail.deployments.ingress.streams.turn import Turn
 from guiderail.deployments.messages import (
     EngineRequest,
-    Prepared,
-    PrepareRequest,
-    Refusal,
-    Sampling,
     ThinkingBudget,
 )
-from guiderail.deployments.preparation import check_token_ids
+from guiderail.deployments.preprocessor.preparation import check_token_ids
 from guiderail.deployments.settings import FRONT_APP, FrontSettings
 from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.dialects.generation import AnyPrompt, Caller, Generation, Tokenized
 from guiderail.parsers.family import Family
+from guiderail.parsers.sampling import Sampling
 
-# Beyond a compile and its looser second try.
-_PREPARE_SLACK_S = 30
-# From here on, asking an engine for its context costs little beside tokenizing the prompt.
-_LONG_PROMPT_BYTES = limits.MIB
 # More than this is not copied into calls to engines in one go.
 _BYTES_AT_ONCE = 4 * limits.MIB
 
@@ -49,17 +40,16 @@ class ClusterPipeline:
     settings: FrontSettings
 
     def __init__(self, preprocessor: Any, grammar_service: Any) -> None:
-        self._prepare_method = preprocessor.options(
-            method_name="prepare", request_serialization="pickle", response_serialization="pickle"
-        )
         self._grammar_service = grammar_service
         self._catalog = Catalog()
         self._pools = Pools()
+        self._prompts = Prompts(preprocessor, self._catalog, self._context)
         self.accounts = Accounts()
 
     async def configure(self, settings: FrontSettings) -> None:
         await self._catalog.update(settings.models)
         self.settings = settings
+        self._prompts.compile_timeout_s = settings.grammars.compile_timeout_s
         for route, arms in (
             {name: {name: 1.0} for name in settings.models} | settings.routes
         ).items():
@@ -85,11 +75,8 @@ class ClusterPipeline:
 
     async def tokenize(self, model: str, prompt: AnyPrompt, caller: Caller) -> Tokenized:
         arm = self._arms(model, caller, _opening(prompt))[0]
-        if isinstance(prompt, SealedPrompt):
-            prepared = await in_child(prompt.tokenized, await self._files(arm), None)
-            return Tokenized(memoryview(prepared.prompt).cast("I"), await self._pools.context(arm))
-        prepared = await self._prepare(PrepareRequest(caller.request_id, arm, prompt, True))
-        return Tokenized(messages.unpack_ids(prepared.prompt), await self._pools.context(arm))
+        token_ids = await self._prompts.token_ids(caller.request_id, arm, prompt)
+        return Tokenized(token_ids, await self._pools.context(arm))
 
     async def token_bytes(
         self, model: str, token_ids: Sequence[int], caller: Caller
@@ -169,12 +156,12 @@ class ClusterPipeline:
         family = await self._catalog.family(model)
         settings = self._catalog.models[model]
         waits = settings.wake_timeout_s, self.settings.silent_engine_timeout_s
-        new_finder = partial(LegFinder, self._pools, model, conversation, *waits, has_other_arm)
+        new_finder = partial(AttemptFinder, self._pools, model, conversation, *waits, has_other_arm)
         turns: list[Turn] = []
         copied = 0
         for whole in generation.all_prompts:
             try:
-                prompt, prepared = await self._terms_and_ids(entry, whole)
+                prompt, prepared = await self._prompts.terms_and_ids(entry.request_id, model, whole)
             except RequestError as error:
                 raise StalePrompt if error.code == NOT_LOADED else error from None
             if prepared.table_digest != family.vocabulary.table.digest:
@@ -196,41 +183,11 @@ class ClusterPipeline:
         await run.admission()
         return run
 
-    async def _terms_and_ids(
-        self, entry: Entry, prompt: AnyPrompt
-    ) -> tuple[Conversation | PlainPrompt, Prepared]:
-        """The terms spare each choice a walk through the history."""
-        ask = partial(PrepareRequest, entry.request_id, entry.model)
-        if not isinstance(prompt, SealedPrompt):
-            terms = prompt.terms() if isinstance(prompt, Conversation) else prompt
-            return terms, await self._prepare(ask(prompt))
-        context = await self._pools.context(entry.model)
+    async def _context(self, model: str) -> int | None:
+        context = await self._pools.context(model)
         if context is None:
-            self._pools.wake(entry.model, self._patience_s(entry.model))
-            raise StalePrompt
-        ids = await in_child(prompt.tokenized, await self._files(entry.model), context)
-        stand_in = await in_child(prompt.stand_in)
-        prepared = await self._prepare(ask(stand_in))
-        if prepared.table_digest != ids.table_digest:
-            raise StalePrompt
-        return stand_in, msgspec.structs.replace(prepared, prompt=ids.prompt, images=ids.images)
-
-    async def _files(self, model: str) -> ModelFiles:
-        family = await self._catalog.family(model)
-        settings = self._catalog.models[model]
-        return ModelFiles(settings.source, settings.family, family.vocabulary.table.digest)
-
-    async def _prepare(self, request: PrepareRequest) -> Prepared:
-        payload = messages.encode(request)
-        if len(payload) > _LONG_PROMPT_BYTES and not request.tokens_only:
-            context = await self._pools.context(request.model)
-            payload = messages.encode(msgspec.structs.replace(request, context=context))
-        patience_s = 2 * self.settings.grammars.compile_timeout_s + _PREPARE_SLACK_S
-        payload = await call_with_retry(self._prepare_method, payload, patience_s)
-        reply = messages.prepare_replies.decode(payload)
-        if isinstance(reply, Refusal):
-            raise reply.error()
-        return reply
+            self._pools.wake(model, self._patience_s(model))
+        return context
 
     def _patience_s(self, model: str) -> float:
         settings = self.settings.models.get(model)
@@ -238,7 +195,7 @@ class ClusterPipeline:
 
 
 def _opening(prompt: AnyPrompt) -> str:
-    return prompt.opening if isinstance(prompt, SealedPrompt) else opening(prompt)
+    return opening(prompt) if isinstance(prompt, Conversation | PlainPrompt) else prompt.opening
 
 
 def _budget(

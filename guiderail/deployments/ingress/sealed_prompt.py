@@ -8,13 +8,13 @@ from itertools import product
 from msgspec.structs import replace
 
 from guiderail import limits
-from guiderail.deployments.ingress.arms import opening
 from guiderail.deployments.ingress.child import Sealed
-from guiderail.deployments.ingress.dialects.json_text import json_text
+from guiderail.deployments.ingress.routing.arms import opening
 from guiderail.deployments.messages import Prepared
-from guiderail.deployments.preparation import tokenized
+from guiderail.deployments.preprocessor.preparation import tokenized
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, PlainPrompt
+from guiderail.parsers.dialects.client_json import json_text
 from guiderail.parsers.family import Family
 from guiderail.parsers.registry import load_family
 from guiderail.parsers.schema.references import References

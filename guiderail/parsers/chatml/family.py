@@ -1,11 +1,11 @@
 """The chatml family."""
 
 from guiderail.grammar_cache.constraint import Constraint
-from guiderail.parsers.chat_template import ChatTemplate, declared_tools
 from guiderail.parsers.chatml.grammar import turn_constraint
 from guiderail.parsers.chatml.output import ChatMLParser
 from guiderail.parsers.chatml.prompt import ToolsAsText, writes_tools
-from guiderail.parsers.checkpoint import Checkpoint
+from guiderail.parsers.checkpoint.chat_template import ChatTemplate, declared_tools
+from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
 

@@ -1,13 +1,13 @@
 """The grammar of a ChatML turn. A marker is a token where the vocabulary has one, else text."""
 
 from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.ebnf import Rules, literal, token
 from guiderail.parsers.family import GrammarLevel
 from guiderail.parsers.schema.arguments import tool_arguments
 from guiderail.parsers.schema.json_rules import JsonText, json_text
-from guiderail.parsers.turn import Turn, whole_turn
-from guiderail.parsers.vocabulary import Vocabulary
+from guiderail.parsers.turn_grammar import Turn, whole_turn
 
 _CALL, _CALL_END, _THINK_END = "<tool_call>", "</tool_call>", "</think>"
 

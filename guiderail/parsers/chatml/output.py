@@ -3,7 +3,7 @@
 import json
 import re
 
-from guiderail.parsers.json_text import ObjectScanner, parse_json
+from guiderail.parsers.model_json import ObjectScanner, parse_json
 from guiderail.parsers.think_parser import (
     CALL_CLOSE,
     CALL_OPEN,

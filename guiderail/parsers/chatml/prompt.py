@@ -4,7 +4,7 @@ import json
 from itertools import groupby
 
 from guiderail.errors import RequestError
-from guiderail.parsers.chat_template import ChatTemplate, Json
+from guiderail.parsers.checkpoint.chat_template import ChatTemplate, Json
 
 _TOOLS = """\
 You can call these tools, each described by a line of JSON:

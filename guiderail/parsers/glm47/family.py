@@ -1,8 +1,8 @@
 """The glm47 family. Its prompt is the checkpoint's own template."""
 
 from guiderail.grammar_cache.constraint import Constraint
-from guiderail.parsers.chat_template import ChatTemplate, declared_tools
-from guiderail.parsers.checkpoint import Checkpoint
+from guiderail.parsers.checkpoint.chat_template import ChatTemplate, declared_tools
+from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
 from guiderail.parsers.glm47.grammar import turn_constraint

@@ -1,6 +1,7 @@
 """The grammar of a GLM turn, on tokens."""
 
 from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.ebnf import Rules, literal, token
 from guiderail.parsers.family import GrammarLevel
@@ -10,8 +11,7 @@ from guiderail.parsers.schema.json_rules import VALUE_TYPES, JsonRules, JsonText
 from guiderail.parsers.schema.members import ObjectSyntax, OtherKeys
 from guiderail.parsers.schema.raw_strings import RawStrings
 from guiderail.parsers.schema.shape import Schemas
-from guiderail.parsers.turn import Turn, whole_turn
-from guiderail.parsers.vocabulary import Vocabulary
+from guiderail.parsers.turn_grammar import Turn, whole_turn
 
 # A key that no schema lists must not run on into a marker's spelling.
 _KEY_CHARACTER = ~Characters.of("<\n")

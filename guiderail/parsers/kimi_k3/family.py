@@ -1,7 +1,7 @@
 """The kimi_k3 family."""
 
 from guiderail.grammar_cache.constraint import Constraint
-from guiderail.parsers.checkpoint import Checkpoint
+from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
 from guiderail.parsers.kimi_k3.grammar import turn_constraint

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from guiderail.parsers.call_writer import CallWriter
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.events import Reasoning, Text
-from guiderail.parsers.json_text import ObjectScanner
 from guiderail.parsers.kimi_k3 import tags
 from guiderail.parsers.kimi_k3.xtml import CLOSE, OPEN, SEP, unescape_attribute
+from guiderail.parsers.model_json import ObjectScanner
 from guiderail.parsers.token_parser import Channel, TokenParser
-from guiderail.parsers.vocabulary import Vocabulary
 
 _IN_CALLS = ("tools", "call", "argument", "json", "refused")
 _TYPES = {

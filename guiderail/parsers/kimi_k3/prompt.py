@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 
 from guiderail.errors import RequestError
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool, ToolCall
 from guiderail.parsers.family import Prompt
 from guiderail.parsers.history import image_refusal, nearest_effort, with_results_in_call_order
-from guiderail.parsers.json_text import DECODER, json_type, parse_json
 from guiderail.parsers.kimi_k3.xtml import XtmlWriter
-from guiderail.parsers.vocabulary import Vocabulary
+from guiderail.parsers.model_json import DECODER, json_type, parse_json
 
 # The model was trained on these sentences, to the letter.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"

@@ -1,7 +1,7 @@
 """XTML, in which `<|open|>x a="v"<|sep|>` starts an element and `<|close|>x<|sep|>` ends it."""
 
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.family import Prompt
-from guiderail.parsers.vocabulary import Vocabulary
 
 OPEN, CLOSE, SEP = "<|open|>", "<|close|>", "<|sep|>"
 END_OF_MESSAGE = "<|end_of_msg|>"

@@ -5,7 +5,7 @@ from threading import Lock
 from typing import Any
 
 from guiderail.parsers.conversation import Tool
-from guiderail.parsers.json_text import NOT_JSON, parse_json
+from guiderail.parsers.model_json import NOT_JSON, parse_json
 from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.resolution import Resolver
 from guiderail.parsers.schema.shape import JSON_TYPES, Shape, type_of

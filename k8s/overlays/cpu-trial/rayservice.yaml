@@ -15,7 +15,7 @@ spec:
     applications:
     - name: guiderail
       route_prefix: /
-      import_path: guiderail.cluster.applications:front
+      import_path: guiderail.cluster.manifests.applications:front
       deployments:
       - name: Ingress
         user_config:
@@ -97,7 +97,7 @@ spec:
           enable_access_log: false
     - name: model-smollm2
       route_prefix: null
-      import_path: guiderail.cluster.applications:engine_pool
+      import_path: guiderail.cluster.manifests.applications:engine_pool
       args:
         model: smollm2
         settings:
@@ -121,7 +121,7 @@ spec:
         max_ongoing_requests: 100080
         max_queued_requests: 320
         request_router_config:
-          request_router_class: guiderail.deployments.replica_router.AffinityRouter
+          request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
         logging_config:
@@ -184,7 +184,7 @@ spec:
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: guiderail.cluster.controller_hook.stop_unplaced_replicas_at_once
+              value: guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
@@ -281,7 +281,7 @@ spec:
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: guiderail.cluster.controller_hook.stop_unplaced_replicas_at_once
+              value: guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness

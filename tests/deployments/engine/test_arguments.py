@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
-from guiderail.cluster.config import load_config
-from guiderail.deployments.engine.arguments import (
+from guiderail.cluster.config.cluster_config import load_config
+from guiderail.deployments.engine.config.vllm_arguments import (
     EngineConfigError,
     check_engine_settings,
     engine_arguments,
@@ -154,7 +154,9 @@ def test_grammar_drafts_choose_the_runner_and_scheduling_that_take_them():
 def test_checking_settings_imports_nothing_heavy():
     script = """
 import sys
-from guiderail.deployments.engine import arguments, deployment, placement
+from guiderail.deployments.engine.config import vllm_arguments as arguments
+from guiderail.deployments.engine import deployment
+from guiderail.deployments.engine.config import placement
 from guiderail.deployments.settings import EngineSettings
 given = {"engine": {"seed": 1}, "speculative": {"method": "ngram"}, "grammar_drafts": True}
 arguments.check_engine_settings(EngineSettings(source="org/model", **given), "cpu")

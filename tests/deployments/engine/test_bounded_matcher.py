@@ -4,8 +4,8 @@ from unittest import mock
 import pytest
 import xgrammar
 
-from guiderail.deployments.engine import bounded_matcher
-from guiderail.deployments.engine.bounded_matcher import BoundedMatcher
+from guiderail.deployments.engine.core import bounded_matcher
+from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
 from guiderail.grammar_cache.compiling import compile_constraint
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from tests.support.model_files import family_of, smollm2_files

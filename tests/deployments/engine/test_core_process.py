@@ -10,7 +10,7 @@ from tests.support.checkpoints import tiny_glm
 # As in vLLM: the executor class is an argument of a spawned process, which then starts workers.
 SPAWNER = """
 import multiprocessing, subprocess, time
-from guiderail.deployments.engine.core_process import guarded
+from guiderail.deployments.engine.core.process import guarded
 
 def core(executor_class):
     assert executor_class is dict

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from guiderail.deployments.engine.sampling import VLLM_EXTRA_ARGS, SamplingRules
-from guiderail.deployments.messages import EngineRequest, Prepared, Sampling
+from guiderail.deployments.engine.sampling_rules import VLLM_EXTRA_ARGS, SamplingRules
+from guiderail.deployments.messages import EngineRequest, Prepared
 from guiderail.deployments.settings import EngineSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
+from guiderail.parsers.sampling import Sampling
 from tests.support.engines import engine_environment
 
 RULES = SamplingRules(5000, stop_ids=(2, 3), max_logprobs=20, speculates=False, defaults={})

@@ -3,7 +3,7 @@
 import pytest
 import xgrammar
 
-from guiderail.deployments.engine.speculation.grammar_drafts import GrammarDrafter
+from guiderail.deployments.engine.core.grammar_drafts import GrammarDrafter
 from guiderail.grammar_cache.compiling import compile_constraint
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from tests.support.engines import conversation

@@ -25,7 +25,7 @@ def image_file(colour, size=(40, 30), mode="RGB", kind="PNG"):
 
 def decoded(*files, mode="RGB"):
     with engine_environment(EngineSettings(source="unused")):
-        from guiderail.deployments.engine.images import decode_images
+        from guiderail.deployments.engine.image_slots import decode_images
 
     return [image.media for image in decode_images(files, mode)]
 

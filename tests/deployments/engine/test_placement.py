@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 
 from guiderail.cluster.loopback import loopback_environment
-from guiderail.deployments.engine.arguments import engine_arguments
-from guiderail.deployments.engine.placement import describe_need, logical_cpus, placement_options
+from guiderail.deployments.engine.config.placement import (
+    describe_need,
+    logical_cpus,
+    placement_options,
+)
+from guiderail.deployments.engine.config.vllm_arguments import engine_arguments
 from guiderail.deployments.settings import EngineSettings
 
 PROBE = Path(__file__).resolve().parents[2] / "support" / "placement_probe.py"

@@ -12,7 +12,7 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
-from guiderail.deployments.engine import pulse
+from guiderail.deployments.engine import ticker
 from guiderail.deployments.messages import Admitted, Declined, Delta, Refusal, pack_ids
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from guiderail.parsers.conversation import PlainPrompt
@@ -46,7 +46,7 @@ async def engine(engine_log):
         "override_generation_config": {"temperature": 0.0, "max_new_tokens": 7},
     }
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(pulse, "TICK_S", 0.1))
+        stack.enter_context(mock.patch.object(ticker, "TICK_S", 0.1))
         with output_of_new_processes_to(engine_log):
             started = stack.enter_context(running_engine(tiny_glm(), engine=arguments))
         started.max_queued = 60
@@ -323,14 +323,14 @@ async def test_an_engine_that_stops_stepping_counts_as_dead(engine, family):
     core = engine_core()
     core.send_signal(signal.SIGSTOP)
     try:
-        with mock.patch.object(pulse, "STALL_S", 0.5):
+        with mock.patch.object(ticker, "STALL_S", 0.5):
             *_, last = await replies(engine, endless(family))
         assert last == Declined("here", "dead", crashed=True)
         with pytest.raises(RuntimeError, match="stopped stepping"):
             engine.check_health()
     finally:
         core.send_signal(signal.SIGCONT)
-        engine._pulse.stalled = False
+        engine._ticker.stalled = False
 
 
 async def test_a_crash_declines_streams_fails_health_and_logs_no_request(

@@ -1,6 +1,6 @@
 import pytest
 
-from guiderail.deployments.engine.arguments import EngineConfigError, engine_arguments
+from guiderail.deployments.engine.config.vllm_arguments import EngineConfigError, engine_arguments
 from guiderail.deployments.engine.speculation import Algorithm
 from guiderail.deployments.engine.speculation.algorithms import BUILT_INS, BuiltIn
 from guiderail.deployments.engine.speculation.registry import ENTRY_POINT_GROUP, Registry

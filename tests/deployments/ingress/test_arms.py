@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from guiderail.deployments.ingress.arms import opening, order_arms
+from guiderail.deployments.ingress.routing.arms import opening, order_arms
 from guiderail.parsers.conversation import Conversation, Message
 
 CALLERS = [f"caller {number}" for number in range(10_000)]

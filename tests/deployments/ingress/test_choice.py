@@ -4,14 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guiderail.deployments.ingress.choice import Choice
-from guiderail.deployments.ingress.generation import Finish, Logprobs
-from guiderail.deployments.ingress.stop_strings import StopStrings
-from guiderail.deployments.messages import Delta, Sampling, TokenLogprobs
+from guiderail.deployments.ingress.streams.choice import Choice
+from guiderail.deployments.ingress.streams.stop_strings import StopStrings
+from guiderail.deployments.messages import Delta, TokenLogprobs
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
+from guiderail.parsers.dialects.generation import Finish, Logprobs
 from guiderail.parsers.events import CallArguments, Reasoning, Text
 from guiderail.parsers.registry import load_family
+from guiderail.parsers.sampling import Sampling
 from guiderail.parsers.schema import validation
 from tests.support.model_files import glm_files
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from guiderail.deployments.ingress.run import EngineRun
+from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.errors import RequestError
 
 

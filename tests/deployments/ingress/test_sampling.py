@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guiderail.deployments.ingress.dialects.fields import read_body
-from guiderail.deployments.ingress.sampling import SamplingOptions, normalise, settle
-from guiderail.deployments.messages import Sampling, encode
+from guiderail.deployments.messages import encode
 from guiderail.errors import RequestError
+from guiderail.parsers.dialects.fields import read_body
+from guiderail.parsers.dialects.sampling_fields import SamplingOptions, normalise, settle
+from guiderail.parsers.sampling import Sampling
 
 FAULTS = {
     "beam_width": 0,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from guiderail.deployments.ingress.choice import Choice
+from guiderail.deployments.ingress.streams.choice import Choice
 from guiderail.deployments.messages import Delta
 from guiderail.parsers.events import CallArguments
 from tests.support.grammars import Grammar, call_text, chat, taking, tool

@@ -1,0 +1,183 @@
+"""`guiderail status`: Serve's view of the replicas, joined with the ingress's view of the load."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import httpx
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from guiderail.cluster.client.dashboard import Dashboard, is_on_this_machine
+from guiderail.cluster.client.failures import last_exception
+from guiderail.cluster.client.rollout import count_states
+from guiderail.cluster.errors import ClusterError
+from guiderail.cluster.manifests.serve_config import INGRESS, OUR_IMPORT_PATHS, Json
+from guiderail.deployments.ingress.http.keys import read_keys
+from guiderail.deployments.settings import (
+    API_KEYS_VARIABLE,
+    ENGINE_DEPLOYMENT,
+    FRONT_APP,
+    AuthSettings,
+)
+
+
+def collect_status(dashboard: Dashboard, url: str | None) -> Json:
+    details = dashboard.serve_details()
+    apps = details["applications"]
+    if FRONT_APP not in apps:
+        raise ClusterError("Guiderail is not deployed on this cluster. Run `guiderail apply`.")
+    url = url or str(httpx.URL(dashboard.url).copy_with(port=details["http_options"]["port"]))
+    live, warning = _ask_ingress(url, _api_key(dashboard, apps[FRONT_APP]))
+    models = {}
+    for app in apps.values():
+        deployed = app.get("deployed_app_config") or {}
+        engines = app["deployments"].get(ENGINE_DEPLOYMENT)
+        if _is_engine_pool(deployed.get("import_path", "")):
+            name = deployed["args"]["model"]
+            load = live.get("models", {}).get(name, {}).get("replicas", [])
+            models[name] = _deployment(engines or app) | {"load": load}
+    return {
+        "url": url,
+        "dashboard_url": dashboard.url,
+        "models": models,
+        "front": {name: _deployment(d) for name, d in apps[FRONT_APP]["deployments"].items()},
+        "arms": live.get("arms", []),
+        "cache": live.get("cache") or {},
+        "warning": warning,
+    }
+
+
+def _deployment(details: Json) -> Json:
+    """Also takes an application whose deployments do not exist yet."""
+    bounds = details.get("deployment_config", {}).get("autoscaling_config") or {}
+    return {
+        "status": details["status"],
+        "message": details["message"],
+        "min": bounds.get("min_replicas"),
+        "max": bounds.get("max_replicas"),
+        "target": details.get("target_num_replicas"),
+        "replicas": [
+            {"id": replica["replica_id"]} | {k: replica.get(k) for k in ("state", "node_ip", "pid")}
+            for replica in details.get("replicas", [])
+        ],
+    }
+
+
+def _api_key(dashboard: Dashboard, front: Json) -> str | None:
+    auth = AuthSettings()
+    if dashboard.local and INGRESS in front["deployments"]:
+        dashboard.local.share_api_keys()
+        settings = front["deployments"][INGRESS]["deployment_config"]["user_config"]
+        auth = AuthSettings(**settings.get("auth", {}))
+    try:
+        return next(iter(read_keys(auth)), None)
+    except OSError:
+        return None
+
+
+def _ask_ingress(url: str, key: str | None) -> tuple[Json, str | None]:
+    """Serve's half of the status matters most when the ingress is down, so this only warns."""
+    try:
+        response = httpx.get(
+            f"{url.rstrip('/').removesuffix('/v1')}/status",
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=20,
+            trust_env=not is_on_this_machine(url),
+        )
+        if response.status_code == 401:
+            return {}, f"No load, arms or cache: set {API_KEYS_VARIABLE} to a key of the API."
+        return response.raise_for_status().json(), None
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        return {}, f"No load, arms or cache: {url} failed (see --url): {error}"
+
+
+def print_status(status: Json, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(status, indent=2))
+        return
+    console = Console(highlight=False, markup=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(f"API {status['url']}/v1   Dashboard {status['dashboard_url']}")
+    tables = [
+        _table(
+            ["Model", "Status", "Replicas", "Bounds", "Running", "Queued"],
+            (
+                [name, *_replica_cells(model), _total(model, "running"), _total(model, "queued")]
+                for name, model in status["models"].items()
+            ),
+        ),
+        _table(
+            ["Deployment", "Status", "Replicas", "Bounds"],
+            ([name, *_replica_cells(details)] for name, details in status["front"].items()),
+        ),
+        _table(
+            list(_ARM_COLUMNS.values()),
+            ([arm.get(key) for key in _ARM_COLUMNS] for arm in status["arms"]),
+        ),
+        _table(
+            ["Grammar cache", *_CACHE_COLUMNS.values()],
+            ([kind, *map(counts.get, _CACHE_COLUMNS)] for kind, counts in status["cache"].items()),
+        ),
+    ]
+    for table in tables:
+        if table.row_count:
+            console.print("", table)
+    for name, details in (status["models"] | status["front"]).items():
+        if details["message"]:
+            console.print(f"\n{name}: {last_exception(details['message'])}")
+    if status["warning"]:
+        console.print(f"\n{status['warning']}")
+
+
+_ARM_COLUMNS = {
+    "route": "Route",
+    "model": "Arm",
+    "weight": "Weight",
+    "requests": "Requests",
+    "errors": "Errors",
+    "fallbacks": "Fallbacks",
+    "first_token_s": "First token, s",
+    "tokens_per_s": "Tokens/s",
+    "calls": "Calls",
+    "fitting_share": "Share that fit",
+}
+
+_CACHE_COLUMNS = {
+    "hits": "Hits",
+    "misses": "Misses",
+    "compiles": "Compiles",
+    "refusals": "Refusals",
+    "compile_seconds": "Compiling, s",
+    "engine_loads": "Engine loads",
+    "engine_compiles": "Engine compiles",
+}
+
+
+def _replica_cells(details: Json) -> list[Any]:
+    replicas = count_states(details["replicas"])
+    bounds = None if details["max"] is None else f"{details['min']} to {details['max']}"
+    return [details["status"].lower(), replicas or "none", bounds]
+
+
+def _total(model: Json, key: str) -> int | None:
+    return sum(replica[key] for replica in model["load"]) if model["load"] else None
+
+
+def _table(headers: list[str], rows: Iterable[list[Any]]) -> Table:
+    table = Table(*headers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    return table
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{round(value, 2):g}"
+    return "-" if value is None else str(value)
+
+
+def _is_engine_pool(import_path: str) -> bool:
+    return import_path.startswith(OUR_IMPORT_PATHS) and import_path.endswith(":engine_pool")

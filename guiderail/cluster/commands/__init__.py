@@ -1,0 +1,1 @@
+"""The `guiderail` command and its subcommands."""

@@ -1,0 +1,127 @@
+"""The `guiderail` command. Each subcommand imports what it needs, so that all start quickly."""
+
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from guiderail.cluster.commands import cache as cache_commands
+from guiderail.cluster.errors import ClusterError
+
+app = typer.Typer(
+    help="Tool calls that always parse, from a Ray Serve cluster of vLLM replicas.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(cache_commands.app, name="cache")
+
+ConfigPath = Annotated[Path, typer.Argument(help="A YAML or JSON config file.")]
+Address = Annotated[
+    str | None,
+    typer.Option(help="The Ray dashboard's URL. Default: the cluster that `up` runs here."),
+]
+Token = Annotated[
+    str | None,
+    typer.Option(envvar="RAY_AUTH_TOKEN", help="Ray's token, for a cluster given by --address."),
+]
+
+
+class Target(StrEnum):
+    SERVE = "serve"
+    RAYSERVICE = "rayservice"
+
+
+@app.command()
+def up(
+    config: Annotated[
+        Path | None, typer.Argument(help="Default: one small model that runs on a CPU.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Overrides http.port.")] = None,
+) -> None:
+    """Run a cluster on this machine, until interrupted."""
+    from guiderail.cluster.config.cluster_config import LOCAL_CONFIG
+    from guiderail.cluster.local.launcher import run_local_cluster
+
+    run_local_cluster(config or LOCAL_CONFIG, port)
+
+
+@app.command()
+def apply(
+    config: ConfigPath,
+    address: Address = None,
+    token: Token = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the result.")] = 3600,
+) -> None:
+    """Deploy a config to a running cluster, and wait for the result."""
+    from guiderail.cluster.client.apply import apply_config
+    from guiderail.cluster.client.dashboard import connect
+
+    # A change that is half made must be taken back, also when the terminal goes away.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    apply_config(config, connect(address, token), timeout)
+
+
+@app.command()
+def status(
+    address: Address = None,
+    token: Token = None,
+    url: Annotated[
+        str | None, typer.Option(help="The API's URL. Default: on the dashboard's host.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """Show models, replicas, load, route arms and the grammar cache."""
+    from guiderail.cluster.client.dashboard import connect
+    from guiderail.cluster.client.status import collect_status, print_status
+
+    print_status(collect_status(connect(address, token), url), as_json=as_json)
+
+
+@app.command()
+def render(
+    config: ConfigPath,
+    target: Annotated[Target, typer.Option("--as", help="What to write.")] = Target.SERVE,
+) -> None:
+    """Write the Ray Serve config, or the KubeRay RayService, for a config."""
+    from guiderail.cluster.commands.render import render_config
+
+    sys.stdout.write(render_config(config, as_ray_service=target is Target.RAYSERVICE))
+
+
+@app.command()
+def replay(
+    family: Annotated[str, typer.Option(help="glm47, kimi_k3 or chatml.")],
+    model: Annotated[str, typer.Option(help="A folder or a hub name. No weights are read.")],
+    chunk: Annotated[
+        int | None, typer.Option(min=1, help="Stream this many tokens at a time.")
+    ] = None,
+) -> None:
+    """Show what the server would do with a request and a model's raw text.
+
+    One JSON line in, one out.
+    """
+    from guiderail.cluster.commands.replay import replay as replay_lines
+    from guiderail.parsers.checkpoint.files import CheckpointError
+
+    # Bytes, so that neither the locale nor a line separator inside a string changes a line.
+    lines = (line.decode("utf-8-sig", "surrogateescape") for line in sys.stdin.buffer)
+    try:
+        for reply in replay_lines(family, model, chunk, lines):
+            sys.stdout.buffer.write(reply.rstrip("\n").encode("utf-8", "backslashreplace") + b"\n")
+            sys.stdout.buffer.flush()
+    except CheckpointError as error:
+        raise ClusterError(str(error)) from None
+
+
+def main() -> None:
+    try:
+        app()
+    except ClusterError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

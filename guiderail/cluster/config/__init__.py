@@ -1,0 +1,1 @@
+"""The config file: its text, its keys and their rules."""

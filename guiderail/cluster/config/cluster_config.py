@@ -1,0 +1,192 @@
+"""The config file's keys and rules. `docs/configuration.md` describes each key."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails
+
+from guiderail.cluster.config.yaml_file import ConfigFile
+from guiderail.cluster.errors import ConfigError, Key, SettingError
+from guiderail.cluster.loopback import LOOPBACK
+from guiderail.deployments.settings import Device, Replicas, ServingSettings, Settings, engine_app
+
+LOCAL_CONFIG = Path(__file__).with_name("local.yaml")
+ALL_INTERFACES = "0.0.0.0"
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,99}")
+_NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
+
+
+class Http(Settings):
+    """None leaves the choice to the command, or keeps what a running cluster has."""
+
+    host: str | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+
+    @field_validator("host")
+    @classmethod
+    def _reachable_by_the_proxy(cls, host: str | None) -> str | None:
+        # Ingress replicas bind this host too, and the proxy calls them at their node's address.
+        if host not in (None, "localhost", LOOPBACK, ALL_INTERFACES):
+            raise ValueError(f"must be {LOOPBACK}, or {ALL_INTERFACES} for every interface")
+        return LOOPBACK if host == "localhost" else host
+
+
+class FrontDeployment(Settings):
+    replicas: Replicas = Replicas()
+
+    @field_validator("replicas")
+    @classmethod
+    def _always_running(cls, replicas: Replicas) -> Replicas:
+        if replicas.min == 0:
+            raise ValueError("min must be at least 1; only models scale to zero")
+        return replicas
+
+
+class Config(ServingSettings):
+    http: Http = Http()
+    device: Device | None = None
+    ingress: FrontDeployment = FrontDeployment()
+    preprocessor: FrontDeployment = FrontDeployment()
+    grammar_service: FrontDeployment = FrontDeployment()
+
+    @field_validator("redis_url")
+    @classmethod
+    def _is_a_redis_url(cls, url: str | None) -> str | None:
+        if url and not _is_redis_url(url):
+            raise ValueError("must be a redis://, rediss:// or unix:// URL")
+        return url or None
+
+
+def load_config(path: Path | str) -> Config:
+    """Raises ConfigError. Reads no model: `preflight` checks what depends on the machine."""
+    file = ConfigFile(Path(path).expanduser())
+    values = _without_empty_keys(file.values, Config)
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        raise ConfigError("\n".join(_describe_all(file, error.errors()))) from None
+    if faults := [file.describe(key, message) for key, message in _broken_rules(config)]:
+        raise ConfigError("\n".join(faults))
+    return _with_absolute_paths(config, file.path.absolute().parent)
+
+
+@contextmanager
+def errors_located_in(path: Path) -> Iterator[None]:
+    """Gives a SettingError the file and line that it is about."""
+    try:
+        yield
+    except SettingError as error:
+        raise ConfigError(
+            ConfigFile(path.expanduser()).describe(error.key, error.message)
+        ) from None
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    names = list(known)
+    if close := difflib.get_close_matches(name.lower().replace("-", "_"), names, n=1):
+        return f"did you mean `{close[0]}`?"
+    return f"choose from {', '.join(names)}"
+
+
+def _is_redis_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _child_type(parent: Any, name: str) -> Any:
+    if get_origin(parent) is dict:
+        return get_args(parent)[1]
+    field = _fields(parent).get(name)
+    return field.annotation if field else None
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    return kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
+
+
+def _without_empty_keys(value: Any, kind: Any) -> Any:
+    """`routes:` with its entries commented out reads as null, and means the default."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _without_empty_keys(child, _child_type(kind, name))
+        for name, child in value.items()
+        if child is not None or name not in _fields(kind)
+    }
+
+
+def _describe_all(file: ConfigFile, errors: list[ErrorDetails]) -> Iterator[str]:
+    misspelt_in = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
+    for error in errors:
+        key = tuple(map(str, error["loc"]))
+        if error["type"] == "extra_forbidden":
+            parent: Any = Config
+            for name in key[:-1]:
+                parent = _child_type(parent, name)
+            yield file.describe(key, f"unknown key; {suggestion(key[-1], _fields(parent))}")
+        elif error["type"] == "missing":
+            if error["loc"][:-1] not in misspelt_in:
+                yield file.describe(key, "is required")
+        elif error["type"] in ("model_type", "dict_type"):
+            yield file.describe(key, "should be a mapping of keys to values")
+        else:
+            yield file.describe(key, re.sub(r"^(Value error,|Input) ", "", error["msg"]))
+
+
+def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
+    if not config.models:
+        yield ("models",), "needs at least one model"
+    owners: dict[str, str] = {}
+    for name, model in config.models.items():
+        if not _NAME.fullmatch(name):
+            yield ("models", name), _NAME_RULE
+        if (owner := owners.setdefault(engine_app(name), name)) != name:
+            yield ("models", name), f"would share its Serve application with `{owner}`"
+        if "hf_token" in model.engine:
+            yield (
+                ("models", name, "engine", "hf_token"),
+                "would show in Ray's dashboard and logs; set HF_TOKEN on the nodes instead",
+            )
+    for route, weights in config.routes.items():
+        if not _NAME.fullmatch(route):
+            yield ("routes", route), _NAME_RULE
+        if route in config.models:
+            yield ("routes", route), "a model already has this name"
+        if not any(weights.values()):
+            yield ("routes", route), "needs a model with a weight above 0"
+        for arm in weights:
+            if arm not in config.models:
+                yield ("routes", route, arm), f"no such model; {suggestion(arm, config.models)}"
+
+
+def _with_absolute_paths(config: Config, folder: Path) -> Config:
+    """Replicas run elsewhere, so paths are fixed here: relative ones start at the config file."""
+
+    def absolute(path: str) -> str:
+        return os.path.normpath(folder / os.path.expanduser(path))
+
+    def folder_or_hub_name(source: str) -> str:
+        is_path = source.startswith(("/", "~", ".")) or os.path.isdir(folder / source)
+        return absolute(source) if is_path else source
+
+    values = config.model_dump(exclude_unset=True)
+    for model in values["models"].values():
+        model["source"] = folder_or_hub_name(model["source"])
+        if isinstance(drafter := (model.get("speculative") or {}).get("model"), str):
+            model["speculative"]["model"] = folder_or_hub_name(drafter)
+        if isinstance(downloads := model.get("engine", {}).get("download_dir"), str):
+            model["engine"]["download_dir"] = absolute(downloads)
+    if config.auth.keys_file:
+        values["auth"]["keys_file"] = absolute(config.auth.keys_file)
+    return Config.model_validate(values)

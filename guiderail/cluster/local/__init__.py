@@ -1,0 +1,1 @@
+"""The launcher of a cluster on this machine."""

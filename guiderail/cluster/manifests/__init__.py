@@ -1,0 +1,1 @@
+"""A config as Ray Serve and KubeRay take it."""

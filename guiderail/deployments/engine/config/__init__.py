@@ -1,0 +1,1 @@
+"""A model's settings, checked and put in vLLM's and Ray's terms."""

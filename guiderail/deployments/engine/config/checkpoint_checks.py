@@ -1,0 +1,47 @@
+"""Settings that a checkpoint's own `config.json` rules out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from guiderail.deployments.engine.config_error import EngineConfigError
+from guiderail.deployments.engine.speculation.selection import chosen_algorithm
+from guiderail.deployments.settings import EngineSettings
+
+
+def check_against_checkpoint(settings: EngineSettings) -> None:
+    """Looks only at what is on this machine. vLLM makes the same checks when it starts."""
+    config = _local_config(settings.source)
+    if config is None or settings.engine.keys() & {"hf_overrides", "hf_config_path", "revision"}:
+        return
+    heads, layers = config.get("num_attention_heads"), config.get("num_hidden_layers")
+    if isinstance(heads, int) and heads % settings.tensor_parallel:
+        message = f"must divide the model's {heads} attention heads"
+        raise EngineConfigError(("tensor_parallel",), message)
+    if isinstance(layers, int) and layers < settings.pipeline_parallel:
+        raise EngineConfigError(("pipeline_parallel",), f"is above the model's {layers} layers")
+    if settings.expert_parallel and not _has(config, "experts"):
+        raise EngineConfigError(("expert_parallel",), "the model has no experts")
+    algorithm = chosen_algorithm(settings)
+    in_checkpoint = algorithm and algorithm.is_mtp() and "model" not in (settings.speculative or {})
+    if in_checkpoint and not _has(config, "nextn", "mtp"):
+        raise EngineConfigError(("speculative", "method"), "the checkpoint has no MTP layer")
+
+
+def _has(config: dict[str, Any], *words: str) -> bool:
+    """Each architecture has its own name for a count, such as `n_routed_experts`."""
+    return any(value and word in name for name, value in config.items() for word in words)
+
+
+def _local_config(source: str) -> dict[str, Any] | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        folder = Path(source).expanduser()
+        path = folder / "config.json"
+        if not folder.is_dir():
+            path = Path(str(try_to_load_from_cache(source, "config.json")))
+        config = json.loads(path.read_bytes())
+        return {**config, **(config.get("text_config") or {})}
+    except (OSError, ValueError, TypeError):
+        return None

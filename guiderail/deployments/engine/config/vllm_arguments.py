@@ -1,0 +1,130 @@
+"""From a model's settings to vLLM's arguments and environment, without importing vLLM."""
+
+import os
+from typing import Any
+
+from guiderail.deployments.engine.config.checkpoint_checks import check_against_checkpoint
+from guiderail.deployments.engine.config.placement import executor_backend, workers
+from guiderail.deployments.engine.config_error import EngineConfigError
+from guiderail.deployments.engine.speculation.selection import speculative_config
+from guiderail.deployments.engine.vllm_fields import checked_values, engine_fields
+from guiderail.deployments.settings import Device, EngineSettings
+
+__all__ = [
+    "EngineConfigError",
+    "check_engine_settings",
+    "engine_arguments",
+    "max_running",
+    "set_environment",
+]
+
+_MAX_RUNNING = {"cpu": 16, "gpu": 256}
+_FIT_TO_CACHE = -1
+# A later stage gets its input buffers in a warm-up run, which an eager CPU worker skips. Under
+# this mode it warms up, and still compiles nothing.
+_CPU_PIPELINE = {"enforce_eager": False, "compilation_config": {"mode": "STOCK_TORCH_COMPILE"}}
+
+_OURS = "Guiderail sets it"
+_NOT_HERE = {
+    "model": "set `source` on the model",
+    "tensor_parallel_size": "set `tensor_parallel` on the model",
+    "pipeline_parallel_size": "set `pipeline_parallel` on the model",
+    "enable_expert_parallel": "set `expert_parallel` on the model",
+    "trust_remote_code": "set `trust_remote_code` on the model",
+    "speculative_config": "set `speculative` on the model",
+    "data_parallel_size": "set `replicas` on the model",
+    "nnodes": "set `gpus_per_node` on the model",
+    "max_num_queued_reqs": "set `max_queued` on the model",
+    "reasoning_parser": "the model's `family` parses reasoning",
+    "structured_outputs_config": _OURS,
+    "scheduler_cls": _OURS,
+    "distributed_executor_backend": _OURS,
+}
+_FRACTIONS = ("gpu_memory_utilization",)
+_POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "max_model_len")
+
+
+def check_engine_settings(settings: EngineSettings, device: Device) -> None:
+    """Raises EngineConfigError for what vLLM would refuse only once the model is loading."""
+    engine_arguments(settings, device)
+    check_against_checkpoint(settings)
+    if settings.expert_parallel and settings.tensor_parallel > 1 and device == "cpu":
+        message = "needs GPUs: vLLM's CPU workers crash when experts are split between them"
+        raise EngineConfigError(("expert_parallel",), message)
+
+
+def max_running(settings: EngineSettings, device: Device) -> int:
+    return int(settings.engine.get("max_num_seqs") or _MAX_RUNNING[device])
+
+
+def engine_arguments(settings: EngineSettings, device: Device) -> dict[str, Any]:
+    """Keywords for `AsyncEngineArgs`."""
+    given = _given_arguments(settings)
+    running = max_running(settings, device)
+    defaults: dict[str, Any] = {}
+    if device == "cpu":
+        defaults = {"enforce_eager": True, "dtype": "float32", "max_model_len": _FIT_TO_CACHE}
+        if given.get("enable_chunked_prefill") is not False:
+            # Every stream waits while a chunk of a long prompt is read.
+            defaults["max_num_batched_tokens"] = max(512, 16 * running)
+        if settings.pipeline_parallel > 1:
+            defaults |= _CPU_PIPELINE
+    ours: dict[str, Any] = {
+        "model": os.path.expanduser(settings.source),
+        "trust_remote_code": settings.trust_remote_code,
+        "tensor_parallel_size": settings.tensor_parallel,
+        "pipeline_parallel_size": settings.pipeline_parallel,
+        "enable_expert_parallel": settings.expert_parallel,
+        "distributed_executor_backend": executor_backend(settings, device),
+        "max_num_seqs": running,
+        "scheduler_cls": "guiderail.deployments.engine.core.scheduler.create_scheduler",
+        "speculative_config": speculative_config(settings, device),
+    }
+    if settings.grammar_drafts:
+        ours["async_scheduling"] = False
+    return defaults | given | ours
+
+
+def set_environment(settings: EngineSettings, device: Device) -> None:
+    """Call it before vLLM is imported. A variable that the operator has set mostly stays."""
+    defaults = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600", "VLLM_NO_USAGE_STATS": "1"}
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    if settings.grammar_drafts:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    if device == "cpu":
+        # Ray has set this one already, to the replica's logical CPUs.
+        os.environ["OMP_NUM_THREADS"] = str(_threads_per_worker(settings))
+        defaults |= {
+            # Binding gives every engine on a host the same cores, and refuses two workers.
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            # Keeps a lone worker inside the engine's process.
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "NUMBA_NUM_THREADS": "1",
+        }
+        if _given_arguments(settings).get("enforce_eager", True):
+            # Even eager mode compiles a few helpers, for many seconds, in the first request.
+            defaults["TORCHDYNAMO_DISABLE"] = "1"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def _threads_per_worker(settings: EngineSettings) -> int:
+    """Half of the cores are left to the rest of the cluster."""
+    return max(1, min(8, len(os.sched_getaffinity(0)) // 2 // workers(settings)))
+
+
+def _given_arguments(settings: EngineSettings) -> dict[str, Any]:
+    if not settings.engine:
+        return {}
+    for name in settings.engine.keys() & _NOT_HERE.keys():
+        raise EngineConfigError(("engine", name), f"cannot be set here: {_NOT_HERE[name]}")
+    given = checked_values(settings.engine, engine_fields(), "engine")
+    numbers = {name: value for name, value in given.items() if isinstance(value, int | float)}
+    for name, value in numbers.items():
+        if name in _POSITIVE and value < 1 and (name, value) != ("max_model_len", _FIT_TO_CACHE):
+            raise EngineConfigError(("engine", name), "must be at least 1")
+        if name in _FRACTIONS and not 0 < value <= 1:
+            raise EngineConfigError(("engine", name), "must be above 0 and at most 1")
+    if numbers.get("max_num_batched_tokens", float("inf")) < numbers.get("max_num_seqs", 0):
+        raise EngineConfigError(("engine", "max_num_batched_tokens"), "is below max_num_seqs")
+    return given

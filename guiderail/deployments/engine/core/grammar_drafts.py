@@ -1,0 +1,103 @@
+"""Tokens that a grammar forces, offered as drafts.
+
+The model still checks every draft, so a wrong guess at how it spells forced text costs a slot in
+one step and never changes the output.
+"""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import xgrammar
+
+from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
+from guiderail.parsers.checkpoint.vocabulary import Vocabulary
+
+# Forced text allows only its own prefixes and the few tokens that run past its end.
+_MOST_CANDIDATES = 64
+
+
+class GrammarDrafter:
+    """Reads what is forced from the matcher's masks, one token at a time.
+
+    xgrammar's `find_jump_forward_string` stops at control tokens, and never returns from a
+    grammar that forces text without end, such as `root ::= "a" root`.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, limit: int) -> None:
+        self._vocabulary = vocabulary
+        self._table = vocabulary.table
+        self._limit = limit
+        self._mask = xgrammar.allocate_token_bitmask(1, len(self._table.tokens))
+        self._mask_words = self._mask.numpy()[0].view(np.uint32)
+
+    def drafts(self, matcher: BoundedMatcher, proposed: list[int]) -> list[int]:
+        """The forced tokens, unless another drafter's valid proposal reaches at least as far.
+
+        Leaves the matcher where it was.
+        """
+        forced: list[int] = []
+        while len(forced) < self._limit:
+            token_id = self._longest_forced(self._allowed(matcher))
+            if token_id is None or not matcher.accept_token(token_id):
+                break
+            forced.append(token_id)
+        if not forced:
+            return proposed
+        matcher.rollback(len(forced))
+        forced = self._respelled(forced)[: self._limit]
+        return forced if self._length(forced) > self._length(proposed) else proposed
+
+    def _allowed(self, matcher: BoundedMatcher) -> list[int]:
+        """Nothing where the choice is plainly wide."""
+        matcher.fill_next_token_bitmask(self._mask)
+        if np.count_nonzero(self._mask_words) > _MOST_CANDIDATES:
+            return []
+        words = np.flatnonzero(self._mask_words)
+        bits = np.unpackbits(self._mask_words[words].view(np.uint8), bitorder="little").nonzero()[0]
+        allowed: list[int] = (words[bits // 32] * 32 + bits % 32).tolist()
+        return allowed if len(allowed) <= _MOST_CANDIDATES else []
+
+    def _longest_forced(self, allowed: list[int]) -> int | None:
+        """The longest token that every longer allowed one starts with."""
+        if any(token_id in self._table.stop_ids for token_id in allowed):
+            # The step that checks the drafts samples one token more, so a stop gains nothing.
+            return None
+        if not self._table.control_ids.isdisjoint(allowed):
+            return allowed[0] if len(allowed) == 1 else None
+        tokens, forced = self._table.tokens, None
+        by_length = sorted(allowed, key=lambda token_id: len(tokens[token_id]))
+        for rank, token_id in enumerate(by_length):
+            if not all(tokens[other].startswith(tokens[token_id]) for other in by_length[rank:]):
+                break
+            forced = token_id
+        return forced
+
+    def _respelled(self, token_ids: list[int]) -> list[int]:
+        """A model spells text as its tokenizer does, which is not always longest first."""
+        result: list[int] = []
+        for is_control, group in groupby(token_ids, self._table.control_ids.__contains__):
+            run = list(group)
+            text = self._vocabulary.decode(run)
+            whole_characters = "\N{REPLACEMENT CHARACTER}" not in text
+            result += (
+                self._vocabulary.encode_text(text) if whole_characters and not is_control else run
+            )
+        return result
+
+    def _length(self, token_ids: list[int]) -> int:
+        tokens = self._table.tokens
+        return sum(len(tokens[token_id]) for token_id in token_ids)
+
+
+class NoProposer:
+    """vLLM checks drafts only where some proposer is configured. This one proposes nothing."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        pass
+
+    def load_model(self, target_model: Any) -> None:
+        pass
+
+    def propose(self, sampled: list[list[int]], *_: Any, **__: Any) -> list[list[int]]:
+        return [[] for _ in sampled]

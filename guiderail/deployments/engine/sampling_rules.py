@@ -1,0 +1,124 @@
+"""From our sampling values to vLLM's, refusing what vLLM would refuse or die of."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from guiderail.deployments.messages import EngineRequest
+from guiderail.errors import RequestError
+from guiderail.parsers.sampling import Sampling
+
+# vLLM's GPU sampler has tables of these sizes, and a longer list raises in the middle of a step.
+_MOST_BIASED_TOKENS = 1024
+_MOST_STOP_IDS = 128
+# The sampler works in float32, where smaller values round to zero.
+_LEAST_TOP_P = 1e-9
+
+_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    # Further out, logits overflow to infinity and no token can be drawn.
+    "repetition_penalty": (1e-6, 1e6),
+    "top_k": (-1, 2**64),
+    "seed": (-(2**63), 2**63 - 1),
+    "max_tokens": (1, 2**64),
+    "min_tokens": (0, 2**64),
+}
+
+VLLM_EXTRA_ARGS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
+"""Keys of `extra_args` that vLLM itself acts on, such as by connecting to the host they name."""
+
+
+@dataclass(frozen=True)
+class SamplingRules:
+    """What one engine can sample."""
+
+    vocab_size: int
+    stop_ids: tuple[int, ...]
+    max_logprobs: int
+    speculates: bool
+    defaults: Mapping[str, Any]
+    """From the model's generation config."""
+
+    def check(self, request: EngineRequest) -> None:
+        sampling = request.sampling
+        for name, (least, most) in _RANGES.items():
+            value = getattr(sampling, name)
+            if value is not None and not least <= value <= most:
+                raise RequestError(f"{name} must be from {least} to {most}.", param=name)
+        if sampling.logprobs is not None and not 0 <= sampling.logprobs <= self.max_logprobs:
+            message = f"This model reports at most {self.max_logprobs} alternatives for a token."
+            raise RequestError(message, param="logprobs")
+        if sampling.ignore_eos and request.prepared.constraint is not None:
+            message = "ignore_eos cannot be set beside tools or a constraint, which end the turn."
+            raise RequestError(message, param="ignore_eos")
+        self._check_tokens(sampling)
+        for name in ("logit_bias", "min_p"):
+            if self.speculates and getattr(sampling, name):
+                message = f"{name} is not supported on this model, which decodes speculatively."
+                raise RequestError(message, param=name)
+        if reserved := sorted(VLLM_EXTRA_ARGS.intersection(sampling.custom_params or ())):
+            message = f"custom_params may not set {reserved[0]}, which the engine reserves."
+            raise RequestError(message, param="custom_params")
+
+    def turn_limit(self, sampling: Sampling, room: int) -> int:
+        """The most tokens that the turn may have, where the context has `room` left."""
+        default = max(self.defaults.get("max_tokens", room), sampling.min_tokens)
+        limit: int = min(sampling.max_tokens or default, room)
+        if sampling.min_tokens > limit:
+            message = f"min_tokens is {sampling.min_tokens}, but at most {limit} can be generated."
+            raise RequestError(message, param="min_tokens")
+        return limit
+
+    def stops(self, sampling: Sampling) -> list[int]:
+        return [*(() if sampling.ignore_eos else self.stop_ids), *sampling.stop_token_ids]
+
+    def vllm_keywords(self, request: EngineRequest, turn_limit: int) -> dict[str, Any]:
+        """Keywords for `SamplingParams`, for what is left of the turn."""
+        sampling, done = request.sampling, len(request.generated)
+
+        def chosen(name: str, neutral: float) -> Any:
+            value = getattr(sampling, name)
+            return self.defaults.get(name, neutral) if value is None else value
+
+        top_k = chosen("top_k", 0)
+        return {
+            "max_tokens": turn_limit - done,
+            "min_tokens": max(0, sampling.min_tokens - done),
+            "temperature": chosen("temperature", 1.0),
+            "top_p": max(chosen("top_p", 1.0), _LEAST_TOP_P),
+            "top_k": top_k if 0 < top_k < self.vocab_size else 0,
+            "min_p": 0.0 if self.speculates else chosen("min_p", 0.0),
+            "repetition_penalty": chosen("repetition_penalty", 1.0),
+            "presence_penalty": chosen("presence_penalty", 0.0),
+            "frequency_penalty": chosen("frequency_penalty", 0.0),
+            "seed": sampling.seed,
+            "logprobs": sampling.logprobs,
+            "logit_bias": sampling.logit_bias or None,
+            "ignore_eos": sampling.ignore_eos,
+            "stop_token_ids": self.stops(sampling),
+            "extra_args": sampling.custom_params or None,
+        }
+
+    def _check_tokens(self, sampling: Sampling) -> None:
+        biases = sampling.logit_bias or {}
+        self._check_ids("logit_bias", biases, _MOST_BIASED_TOKENS)
+        if not all(-100 <= bias <= 100 for bias in biases.values()):
+            raise RequestError("logit_bias values must be from -100 to 100.", param="logit_bias")
+        most_stops = _MOST_STOP_IDS - len(self.stop_ids)
+        self._check_ids("stop_token_ids", sampling.stop_token_ids, most_stops)
+
+    def _check_ids(self, param: str, token_ids: Collection[int], most: int) -> None:
+        if len(token_ids) > most:
+            raise RequestError(f"{param} may name at most {most} tokens.", param=param)
+        for token_id in token_ids:
+            if not 0 <= token_id < self.vocab_size:
+                raise outside_vocabulary(token_id, self.vocab_size, param)
+
+
+def outside_vocabulary(token_id: int, vocab_size: int, param: str) -> RequestError:
+    message = f"Token id {token_id} is outside the model's vocabulary of {vocab_size} tokens."
+    return RequestError(message, param=param)

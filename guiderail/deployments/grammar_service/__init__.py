@@ -1,0 +1,1 @@
+"""Compiles each grammar once for the whole cluster."""

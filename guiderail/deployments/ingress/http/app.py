@@ -1,0 +1,235 @@
+"""The ingress's routes."""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Literal, NoReturn, TypedDict, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from guiderail.deployments.ingress.http.bodies import decode_body, decode_sized_body
+from guiderail.deployments.ingress.http.gate import Gate, json_response, visitor
+from guiderail.deployments.ingress.http.keys import KeyRing
+from guiderail.deployments.ingress.http.openapi import Operation, openapi_page
+from guiderail.deployments.ingress.http.reply import Reply
+from guiderail.deployments.ingress.http.response_store import ResponseStore
+from guiderail.deployments.ingress.http.sealing import (
+    seal_decoded,
+    seal_to_detokenize,
+    seal_to_tokenize,
+)
+from guiderail.deployments.ingress.http.stored_responses import SealedRequest, StoredResponses
+from guiderail.deployments.ingress.http.token_replies import Spell, text_reply, tokens_reply
+from guiderail.deployments.settings import FrontSettings
+from guiderail.errors import RequestError
+from guiderail.parsers.dialects import tokenizing
+from guiderail.parsers.dialects.anthropic.decoder import (
+    MessagesRequest,
+    decode_message_to_answer,
+    decode_messages,
+)
+from guiderail.parsers.dialects.anthropic.encoder import AnswerMessage, TokenCount
+from guiderail.parsers.dialects.chat.decoder import ChatRequest, decode_chat
+from guiderail.parsers.dialects.chat.encoder import ChatCompletion
+from guiderail.parsers.dialects.client_json import Json
+from guiderail.parsers.dialects.completions import (
+    Completion,
+    CompletionRequest,
+    decode_completion,
+)
+from guiderail.parsers.dialects.encoding import Decoded
+from guiderail.parsers.dialects.fields import quoted, unsupported
+from guiderail.parsers.dialects.generation import Pipeline
+from guiderail.parsers.dialects.models import ModelCard, ModelList, model_card
+from guiderail.parsers.dialects.responses.decoder import (
+    ResponsesRequest,
+    read_responses_request,
+)
+from guiderail.parsers.dialects.responses.encoder import ResponseObject
+
+T = TypeVar("T")
+
+
+class Health(TypedDict):
+    status: Literal["ok", "unavailable"]
+    missing_models: list[str]
+
+
+class Live(TypedDict):
+    status: Literal["ok"]
+
+
+class Deleted(TypedDict):
+    id: str
+    object: Literal["response"]
+    deleted: bool
+
+
+def create_app(
+    pipeline: Pipeline,
+    settings: Callable[[], FrontSettings],
+    *,
+    behind_serve: bool = True,
+    seals: bool = False,
+) -> FastAPI:
+    """Neither the pipeline nor the settings are touched before the first request.
+
+    Routes read their own bodies, so that large ones are decoded off the event loop. With `seals`,
+    huge ones are decoded in a child process, and the pipeline gets their prompts sealed.
+    """
+    app = FastAPI(
+        openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _to_the_gate}
+    )
+    operations = _Endpoints(pipeline, settings, seals).operations()
+    page = cache(partial(openapi_page, operations))
+
+    async def openapi(request: Request) -> Response:
+        return json_response(page())
+
+    for operation in operations:
+        app.add_route(operation.path, operation.endpoint, [operation.method])
+    app.add_route("/openapi.json", openapi)
+    app.add_middleware(Gate, KeyRing(settings), behind_serve)
+    return app
+
+
+async def _to_the_gate(request: Request, error: Exception) -> NoReturn:
+    raise error
+
+
+class _Endpoints:
+    def __init__(
+        self, pipeline: Pipeline, settings: Callable[[], FrontSettings], seals: bool
+    ) -> None:
+        self._pipeline = pipeline
+        self._settings = settings
+        self._seals = seals
+        self._store = ResponseStore(settings)
+        self._created = int(time.time())
+
+    def operations(self) -> list[Operation]:
+        get, post = partial(Operation, "GET"), partial(Operation, "POST")
+        return [
+            post("/v1/chat/completions", self.chat, ChatCompletion, ChatRequest, streams=True),
+            post("/v1/responses", self.respond, ResponseObject, ResponsesRequest, streams=True),
+            get("/v1/responses/{id}", self.get_response, ResponseObject),
+            Operation("DELETE", "/v1/responses/{id}", self.delete_response, Deleted),
+            post("/v1/messages", self.message, AnswerMessage, MessagesRequest, streams=True),
+            post("/v1/messages/count_tokens", self.count_tokens, TokenCount, MessagesRequest),
+            post("/v1/completions", self.complete, Completion, CompletionRequest, streams=True),
+            post(
+                "/tokenize", self.tokenize, tokenizing.TokenizeResponse, tokenizing.TokenizeRequest
+            ),
+            post(
+                "/detokenize",
+                self.detokenize,
+                tokenizing.DetokenizeResponse,
+                tokenizing.DetokenizeRequest,
+            ),
+            get("/v1/models", self.list_models, ModelList),
+            get("/v1/models/{model:path}", self.get_model, ModelCard),
+            get("/status", self.status, Json),
+            get("/health", self.health, Health),
+            get("/live", self.live, Live),
+        ]
+
+    async def chat(self, request: Request) -> Response:
+        """The next turn of a conversation, in OpenAI's Chat Completions API."""
+        return self._reply(request, await self._decode(request, decode_chat, seal_decoded))
+
+    async def respond(self, request: Request) -> Response:
+        """The next turn of a conversation, in OpenAI's Responses API."""
+        seal = SealedRequest.of if self._seals else None
+        sent, size = await decode_sized_body(request, read_responses_request, seal)
+        return self._reply(request, await self._stored(request).decode(sent, size))
+
+    async def get_response(self, request: Request) -> Response:
+        """A response that this API key stored."""
+        if request.query_params.get("stream") == "true":
+            raise unsupported("stream", "streaming a stored response")
+        stored = await self._stored(request).fetch(request.path_params["id"])
+        return Response(stored, media_type="application/json")
+
+    async def delete_response(self, request: Request) -> Response:
+        """Forgets a response that this API key stored."""
+        response_id = request.path_params["id"]
+        await self._stored(request).delete(response_id)
+        return json_response(Deleted(id=response_id, object="response", deleted=True))
+
+    async def message(self, request: Request) -> Response:
+        """The next turn of a conversation, in Anthropic's Messages API."""
+        return self._reply(
+            request, await self._decode(request, decode_message_to_answer, seal_decoded)
+        )
+
+    async def count_tokens(self, request: Request) -> Response:
+        """The length of the prompt that a Messages request gives."""
+        generation = (await self._decode(request, decode_messages, seal_decoded)).generation
+        caller = visitor(request.scope).caller
+        tokenized = await self._pipeline.tokenize(
+            generation.model, generation.all_prompts[0], caller
+        )
+        return json_response(TokenCount(input_tokens=len(tokenized.token_ids)))
+
+    async def complete(self, request: Request) -> Response:
+        """Goes on from text or token ids."""
+        return self._reply(request, await self._decode(request, decode_completion, seal_decoded))
+
+    async def tokenize(self, request: Request) -> Response:
+        """The token ids of a text, or of the prompt that a chat request gives."""
+        served, caller = self._pipeline.model_names(), visitor(request.scope).caller
+        decode = partial(tokenizing.decode_tokenize, served=served)
+        asked = await self._decode(request, decode, seal_to_tokenize)
+        tokenized = await self._pipeline.tokenize(asked.model, asked.prompt, caller)
+        spell = self._spell(request, asked.model) if asked.with_spellings else None
+        return await tokens_reply(tokenized, spell)
+
+    async def detokenize(self, request: Request) -> Response:
+        """The text of token ids."""
+        asked = await self._decode(request, tokenizing.decode_detokenize, seal_to_detokenize)
+        model = tokenizing.model_or_only(asked.model, self._pipeline.model_names())
+        return await text_reply(asked.tokens, self._spell(request, model))
+
+    async def list_models(self, request: Request) -> Response:
+        """The models and routes that a request may name."""
+        cards = [model_card(name, self._created) for name in self._pipeline.model_names()]
+        return json_response(ModelList(object="list", data=cards, has_more=False))
+
+    async def get_model(self, request: Request) -> Response:
+        """One model or route."""
+        name = request.path_params["model"]
+        if name not in self._pipeline.model_names():
+            message = f"The model {quoted(name)} is not served here."
+            raise RequestError(message, param="model", code="model_not_found", status=404)
+        return json_response(model_card(name, self._created))
+
+    async def status(self, request: Request) -> Response:
+        """Load, arms and the grammar cache, over the whole cluster."""
+        return json_response(await self._pipeline.status())
+
+    async def health(self, request: Request) -> Response:
+        """Whether every model has its least number of replicas."""
+        missing = await self._pipeline.missing_models()
+        health = Health(status="unavailable" if missing else "ok", missing_models=missing)
+        return json_response(health, 503 if missing else 200)
+
+    async def live(self, request: Request) -> Response:
+        """Whether this ingress answers, whatever the state of the engines."""
+        return json_response(Live(status="ok"))
+
+    async def _decode(
+        self, request: Request, decode: Callable[[Json], T], seal: Callable[[T], T]
+    ) -> T:
+        return await decode_body(request, decode, seal if self._seals else None)
+
+    def _spell(self, request: Request, model: str) -> Spell:
+        caller = visitor(request.scope).caller
+        return lambda token_ids: self._pipeline.token_bytes(model, token_ids, caller)
+
+    def _stored(self, request: Request) -> StoredResponses:
+        return StoredResponses(self._store, visitor(request.scope).owner, self._seals)
+
+    def _reply(self, request: Request, decoded: Decoded) -> Response:
+        caller = visitor(request.scope).caller
+        return Reply(self._pipeline, decoded, caller, self._settings().slow_reader_timeout_s)

@@ -1,0 +1,122 @@
+"""What every request passes through: its id, its key, and the one place where errors are sent."""
+
+import logging
+import re
+import uuid
+from dataclasses import dataclass
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from guiderail.deployments.ingress.http.keys import ANONYMOUS, KeyRing
+from guiderail.errors import ENGINES_LOST, RequestError
+from guiderail.parsers.dialects.encoding import to_json
+from guiderail.parsers.dialects.error_shapes import anthropic_error, openai_error
+from guiderail.parsers.dialects.generation import Caller
+
+logger = logging.getLogger(__name__)
+
+OPEN_PATHS = ("/health", "/live")
+ARM_HEADER = b"x-guiderail-arm"
+CLIENT_GONE = 499
+
+_REQUEST_ID = b"x-request-id"
+_SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "5"},
+}
+
+
+@dataclass(frozen=True)
+class Visitor:
+    caller: Caller
+    owner: str
+    """Stands for the API key."""
+
+
+def visitor(scope: Scope) -> Visitor:
+    found: Visitor = scope["guiderail.visitor"]
+    return found
+
+
+def json_response(document: object, status: int = 200) -> Response:
+    return Response(to_json(document), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def as_request_error(error: Exception, request_id: str) -> RequestError:
+    """What a client may be told. A fault of ours is logged, and its text is not passed on."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, HTTPException):
+        return RequestError(f"{error.detail}. See /openapi.json.", status=error.status_code)
+    if isinstance(error, ClientDisconnect):
+        return RequestError("The client went away.", status=CLIENT_GONE)
+    logger.error("Request %s failed", request_id, exc_info=error)
+    message = f"The server failed. Its log has the cause, under request {request_id}."
+    return RequestError(message, code="internal_error", status=500)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, keys: KeyRing, behind_serve: bool) -> None:
+        self._app = app
+        self._keys = keys
+        self._behind_serve = behind_serve
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        given_id = headers.get(_REQUEST_ID, b"")
+        sane = _SANE_ID.fullmatch(given_id) is not None
+        request_id = given_id.decode() if sane else str(uuid.uuid4())
+        # Serve appends the id that came in to every response, and two copies read as a list.
+        id_header = [] if sane and self._behind_serve else [(_REQUEST_ID, request_id.encode())]
+        started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal started
+            if not started:
+                started = True
+                message["headers"] = [*message["headers"], *id_header]
+            await send(message)
+
+        try:
+            guarded = scope["path"] not in OPEN_PATHS
+            owner = await self._keys.owner(_presented(headers)) if guarded else ANONYMOUS
+            caller = Caller(request_id, _text(headers, b"x-session-id"), _text(headers, ARM_HEADER))
+            scope["guiderail.visitor"] = Visitor(caller, owner)
+            await self._app(scope, receive, send_with_id)
+        except Exception as failure:
+            if started:
+                raise
+            response = _error_response(failure, request_id, scope["path"], headers)
+            await response(scope, receive, send_with_id)
+
+
+def _error_response(
+    failure: Exception, request_id: str, path: str, headers: dict[bytes, bytes]
+) -> Response:
+    error = as_request_error(failure, request_id)
+    anthropic = path.startswith("/v1/messages") or b"anthropic-version" in headers
+    document = anthropic_error(error) if anthropic else openai_error(error)
+    response = json_response(document, error.status)
+    if error.code == ENGINES_LOST:
+        response.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's SDKs obey it
+    if isinstance(failure, HTTPException):
+        response.headers.update(failure.headers or {})
+    return response
+
+
+def _presented(headers: dict[bytes, bytes]) -> list[bytes]:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    bearer = token if scheme.lower() == b"bearer" else b""
+    return [key.strip() for key in (bearer, headers.get(b"x-api-key")) if key]
+
+
+def _text(headers: dict[bytes, bytes], name: bytes) -> str | None:
+    return headers.get(name, b"").decode(errors="replace").strip() or None

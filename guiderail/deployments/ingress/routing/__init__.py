@@ -1,0 +1,1 @@
+"""Which arm and which replica serve a turn."""

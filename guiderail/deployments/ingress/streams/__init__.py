@@ -1,0 +1,1 @@
+"""Carries a turn's tokens from engines to a dialect's events."""

@@ -1,0 +1,149 @@
+"""One choice of a response: an engine's deltas in, a dialect's events out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from guiderail.deployments.ingress.streams.misfit_check import MisfitCheck
+from guiderail.deployments.ingress.streams.stop_strings import StopStrings
+from guiderail.deployments.messages import Delta, TokenLogprobs
+from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.dialects.generation import ChoiceEvent, Finish, Logprob, Logprobs
+from guiderail.parsers.events import Event, Text
+from guiderail.parsers.family import Family
+from guiderail.parsers.plain import PlainParser
+from guiderail.parsers.sampling import Sampling
+
+# JSON has no infinity, which is the logprob of a token that a grammar masks.
+_LEAST_LOGPROB = -9999.0
+
+
+class Choice:
+    """How tokens are grouped into deltas never changes the events' sum or the counts."""
+
+    def __init__(
+        self,
+        family: Family,
+        prompt: Conversation | PlainPrompt,
+        stop: Sequence[str] = (),
+        sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
+        *,
+        off_loop: bool = False,
+    ) -> None:
+        """With `off_loop`, `feed` may leave the Finish to `late_events`."""
+        self._table = family.vocabulary.table
+        self._parser = (
+            family.parser(prompt)
+            if isinstance(prompt, Conversation)
+            else PlainParser(family.vocabulary)
+        )
+        self._stops = StopStrings(stop) if stop else None
+        self._min_tokens = sampling.min_tokens
+        self._text_stop_ids = set(sampling.stop_token_ids) - self._table.control_ids
+        self.fit = MisfitCheck(prompt, off_loop=off_loop)
+        self.generated: list[int] = []
+        self.finished = False
+        self._held_finish: Finish | None = None
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.generated)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens
+
+    def feed(self, delta: Delta) -> list[ChoiceEvent]:
+        token_ids, reason = delta.token_ids, delta.finish_reason
+        ends_on_text = reason == "stop" and bool(token_ids) and token_ids[-1] in self._text_stop_ids
+        readable = token_ids[:-1] if ends_on_text else token_ids
+        before = len(self.generated)
+        events: list[ChoiceEvent] = [*self._read(readable)]
+        took_all = len(self.generated) - before == len(readable)
+        if ends_on_text and took_all:
+            self.generated.append(token_ids[-1])
+        if delta.logprobs and len(self.generated) > before:
+            events.append(self._logprobs(self.generated[before:], delta.logprobs))
+        if self._stops and self._stops.matched is not None:
+            events += self._unless_checking(self._finish("stop", whole=True))
+        elif reason is not None:
+            whole = reason == "stop" and not ends_on_text
+            events += self._last_events(whole=whole)
+            events += self._unless_checking(self._finish(reason, whole=whole))
+        return events
+
+    async def late_events(self) -> list[ChoiceEvent]:
+        """The Finish, if `feed` held it back for checks that were still under way."""
+        if self._held_finish is None:
+            return []
+        if self.fit.under_way:
+            await self.fit.under_way
+        return [replace(self._held_finish, misfits=tuple(self.fit.misfits))]
+
+    def _unless_checking(self, finish: Finish) -> list[Finish]:
+        if not self.fit.under_way:
+            return [finish]
+        self._held_finish = finish
+        return []
+
+    def _read(self, token_ids: list[int]) -> list[Event]:
+        if self._stops is None:
+            self.generated += token_ids
+            return self._pass_on(self._parser.feed(token_ids))
+        events: list[Event] = []
+        for token_id in token_ids:
+            if self._stops.matched is not None:
+                break
+            self.generated.append(token_id)
+            events += self._pass_on(self._parser.feed((token_id,)))
+        return events
+
+    def _pass_on(self, events: list[Event]) -> list[Event]:
+        if self._stops and len(self.generated) > self._min_tokens:
+            events = _until_stop(events, self._stops)
+        self.fit.observe(events)
+        return events
+
+    def _last_events(self, *, whole: bool) -> list[Event]:
+        events = self._pass_on(self._parser.finish(cut=not whole))
+        if self._stops and (held := self._stops.release()):
+            events.append(Text(held))
+            self.fit.observe(events[-1:])
+        return events
+
+    def _finish(self, reason: str, *, whole: bool) -> Finish:
+        self.finished = True
+        if whole:
+            self.fit.check_answer()
+        misfits = tuple(self.fit.misfits)
+        matched = self._stops.matched if self._stops else None
+        if reason == "stop" or matched is not None:
+            return Finish("tool_calls" if self.fit.calls else "stop", matched, misfits=misfits)
+        # Whatever else ended the turn, the model did not, and `length` is the word for cut short.
+        own_word = None if reason == "length" else reason
+        return Finish("length", engine_reason=own_word, misfits=misfits)
+
+    def _logprobs(self, token_ids: list[int], logprobs: list[TokenLogprobs]) -> Logprobs:
+        tokens = self._table.tokens
+        return Logprobs(
+            [
+                Logprob(
+                    tokens[token_id],
+                    max(entry.logprob, _LEAST_LOGPROB),
+                    tuple((tokens[rival], max(odds, _LEAST_LOGPROB)) for rival, odds in entry.top),
+                )
+                for token_id, entry in zip(token_ids, logprobs, strict=False)
+            ]
+        )
+
+
+def _until_stop(events: list[Event], stops: StopStrings) -> list[Event]:
+    passed: list[Event] = []
+    for event in events:
+        is_text = isinstance(event, Text)
+        if text := stops.feed(event.text) if isinstance(event, Text) else stops.release():
+            passed.append(Text(text))
+        if stops.matched is not None:
+            break
+        if not is_text:
+            passed.append(event)
+    return passed

@@ -1,0 +1,118 @@
+"""The choices of one request, generated side by side and read as one stream."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from guiderail.deployments.calls import detached
+from guiderail.deployments.ingress.streams.turn import Turn
+from guiderail.errors import RequestError
+from guiderail.parsers.dialects.generation import ChoiceEvent, Step, Usage
+
+logger = logging.getLogger("ray.serve")
+
+
+class EngineRun:
+    """Engines never wait for the reader: what it has not taken yet gathers here."""
+
+    def __init__(
+        self, request_id: str, model: str, turns: Sequence[Turn], n: int, one_by_one: bool = False
+    ) -> None:
+        """With `one_by_one`, a choice goes to an engine once the one before it is admitted."""
+        self.model = model
+        self.turns = turns
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
+        self.failure: BaseException | None = None
+        self.on_close: Callable[[], None] | None = None
+        self._request_id = request_id
+        self._one_turn_per_prompt = turns[::n]
+        self._steps: list[Step] = []
+        self._changed = asyncio.Event()
+        self._unadmitted = self._unfinished = len(turns)
+        self._at_the_door = asyncio.Semaphore(1 if one_by_one else len(turns))
+        self._tasks = [detached(self._carry(index), request_id) for index in range(len(turns))]
+        for task in self._tasks:
+            task.add_done_callback(self._ended)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=sum(turn.prompt_tokens for turn in self._one_turn_per_prompt),
+            cached_tokens=sum(turn.cached_tokens for turn in self._one_turn_per_prompt),
+            completion_tokens=sum(turn.choice.completion_tokens for turn in self.turns),
+            reasoning_tokens=sum(turn.choice.reasoning_tokens for turn in self.turns),
+        )
+
+    async def admission(self) -> None:
+        """Returns once every choice has an engine. Otherwise none keeps one."""
+        try:
+            while self._unadmitted:
+                if self.failure:
+                    raise self.failure
+                self._changed.clear()
+                await self._changed.wait()
+        except BaseException:
+            self.close()
+            raise
+
+    async def read(self, timeout: float | None = None) -> list[Step] | None:
+        if not self._steps and self._unfinished and not self.failure:
+            self._changed.clear()
+            loop = asyncio.get_running_loop()
+            timer = None if timeout is None else loop.call_later(timeout, self._changed.set)
+            try:
+                await self._changed.wait()
+            finally:
+                if timer:
+                    timer.cancel()
+        if self._steps:
+            steps, self._steps = self._steps, []
+            return steps
+        if self.failure:
+            raise self.failure
+        return [] if self._unfinished else None
+
+    def close(self) -> None:
+        self._cancel_turns()
+        on_close, self.on_close = self.on_close, None
+        if on_close:
+            on_close()
+
+    async def _carry(self, index: int) -> None:
+        turn = self.turns[index]
+        await self._at_the_door.acquire()
+        await turn.run(partial(self._emit, index), self._admitted)
+        if events := await turn.choice.late_events():
+            self._steps.append((index, events))
+
+    def _admitted(self) -> None:
+        self._at_the_door.release()
+        self._unadmitted -= 1
+        self._changed.set()
+
+    def _emit(self, index: int, events: Sequence[ChoiceEvent]) -> None:
+        self.last_token_at = time.monotonic()
+        if self.first_token_at is None and self.turns[index].choice.generated:
+            self.first_token_at = self.last_token_at
+        if events:
+            self._steps.append((index, events))
+            self._changed.set()
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._unfinished -= 1
+        self._changed.set()
+        error = None if task.cancelled() else task.exception()
+        if error is None or self.failure:
+            return
+        if not self._unadmitted and not isinstance(error, RequestError):
+            logger.error("Request %s failed", self._request_id, exc_info=error)
+            error = RequestError("The server failed", code="internal_error", status=500)
+        self.failure = error
+        self._cancel_turns()
+
+    def _cancel_turns(self) -> None:
+        for task in self._tasks:
+            task.cancel()

@@ -1,0 +1,1 @@
+"""Turns a conversation into token ids and a constraint."""

@@ -1,0 +1,64 @@
+"""From what a client asked to what an engine takes."""
+
+from guiderail.deployments.messages import Prepared, pack_ids
+from guiderail.errors import RequestError, context_exceeded
+from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.answer import plain_constraint
+from guiderail.parsers.checkpoint.tokenizer_files import TooManyTokens, token_ceiling
+from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.family import Family, GrammarLevel, Prompt
+
+# A refusal gives the exact count of a prompt that is too long by up to this many tokens.
+_COUNTED_BEYOND_CONTEXT = 1_000_000
+_IDS_AT_ONCE = 1 << 16
+
+
+def prepare(
+    family: Family, prompt: Conversation | PlainPrompt, level: GrammarLevel = "full"
+) -> Prepared:
+    return with_constraint(family, render(family, prompt), constrain(family, prompt, level))
+
+
+def render(family: Family, prompt: Conversation | PlainPrompt) -> Prompt:
+    if isinstance(prompt, Conversation):
+        return family.prompt(prompt)
+    if isinstance(prompt.content, str):
+        return Prompt(family.vocabulary.encode_markup(prompt.content))
+    check_token_ids(family, prompt.content, param="prompt")
+    return Prompt(prompt.content)
+
+
+def tokenized(family: Family, prompt: Conversation | PlainPrompt, context: int | None) -> Prepared:
+    """Without a constraint. Refuses a prompt that fills the context, where that is known."""
+    if context is None:
+        return with_constraint(family, render(family, prompt), None)
+    try:
+        with token_ceiling(context + _COUNTED_BEYOND_CONTEXT):
+            rendered = render(family, prompt)
+    except TooManyTokens:
+        raise context_exceeded(context, f"over {context + _COUNTED_BEYOND_CONTEXT}") from None
+    if len(rendered.token_ids) >= context:
+        raise context_exceeded(context, len(rendered.token_ids))
+    return with_constraint(family, rendered, None)
+
+
+def constrain(
+    family: Family, prompt: Conversation | PlainPrompt, level: GrammarLevel
+) -> Constraint | None:
+    if isinstance(prompt, Conversation):
+        return family.constraint(prompt, level)
+    return plain_constraint(prompt.answer) if prompt.answer else None
+
+
+def with_constraint(family: Family, prompt: Prompt, constraint: Constraint | None) -> Prepared:
+    digest = family.vocabulary.table.digest
+    # In slices, between which a thread hands the interpreter to the event loop.
+    ids, starts = prompt.token_ids, range(0, len(prompt.token_ids), _IDS_AT_ONCE)
+    packed = b"".join([pack_ids(ids[start : start + _IDS_AT_ONCE]) for start in starts])
+    return Prepared(packed, digest, constraint, prompt.images)
+
+
+def check_token_ids(family: Family, token_ids: tuple[int, ...], *, param: str) -> None:
+    width = len(family.vocabulary.table.tokens)
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < width:
+        raise RequestError(f"{param} holds a token id outside 0 to {width - 1}", param=param)

@@ -1,0 +1,1 @@
+"""What a checkpoint's small files hold: configuration, vocabulary and chat template."""

@@ -1,0 +1,163 @@
+"""What the encoders share: their contract, the fold of a choice's events, and common shapes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypedDict
+
+import msgspec
+
+from guiderail.errors import RequestError
+from guiderail.parsers.dialects.generation import (
+    ChoiceEvent,
+    Finish,
+    Generation,
+    Logprob,
+    Logprobs,
+    Step,
+    Usage,
+)
+from guiderail.parsers.events import CallArguments, CallEnd, CallStart, Reasoning, Text
+
+to_json = msgspec.json.Encoder().encode
+
+
+class Source(Protocol):
+    """The part of a Run that a response describes."""
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def usage(self) -> Usage: ...
+
+
+class Encoder(ABC):
+    """Words one run, either as a stream of server-sent events or whole."""
+
+    keep_alive = b": keep-alive\n\n"
+
+    @abstractmethod
+    def opening(self) -> bytes: ...
+
+    @abstractmethod
+    def frames(self, steps: Sequence[Step]) -> bytes:
+        """Called for every token, so it stays cheap."""
+
+    @abstractmethod
+    def closing(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: RequestError) -> bytes:
+        """Ends a stream in place of `closing`."""
+
+    @abstractmethod
+    def absorb(self, steps: Sequence[Step]) -> None:
+        """Takes the place of `frames` when the response goes out whole."""
+
+    @abstractmethod
+    def whole(self) -> Any: ...
+
+    async def commit(self) -> None:  # noqa: B027
+        """Awaited after the last step, before the client learns that the response is complete."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    generation: Generation
+    stream: bool
+    encoder: Callable[[Source], Encoder]
+
+
+@dataclass
+class FoldedCall:
+    id: str
+    name: str
+    arguments: list[str] = field(default_factory=list)
+
+
+@dataclass
+class FoldedChoice:
+    reasoning: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    calls: dict[int, FoldedCall] = field(default_factory=dict)
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def add(self, events: Iterable[ChoiceEvent]) -> None:
+        for event in events:
+            match event:
+                case Text(text):
+                    self.text.append(text)
+                case Reasoning(text):
+                    self.reasoning.append(text)
+                case CallArguments(index, text):
+                    self.calls[index].arguments.append(text)
+                case CallStart(index, call_id, name):
+                    self.calls[index] = FoldedCall(call_id, name)
+                case Logprobs(tokens):
+                    self.logprobs += tokens
+                case Finish():
+                    self.finish = event
+                case CallEnd():
+                    pass
+
+
+class SchemaMisfit(TypedDict):
+    call_index: int | None
+    path: str
+    message: str
+
+
+class FinishDetails(TypedDict, total=False):
+    """Our fields beside a dialect's own finish reason. Each is absent unless it has a value."""
+
+    stop_sequence: str | None
+    engine_finish_reason: str
+    schema_misfits: list[SchemaMisfit]
+
+
+def finish_details(finish: Finish) -> FinishDetails:
+    details: FinishDetails = {}
+    if finish.stop_sequence is not None:
+        details["stop_sequence"] = finish.stop_sequence
+    if finish.engine_reason is not None:
+        details["engine_finish_reason"] = finish.engine_reason
+    if finish.misfits:
+        details["schema_misfits"] = [
+            {"call_index": misfit.call_index, "path": misfit.path, "message": misfit.message}
+            for misfit in finish.misfits
+        ]
+    return details
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+def token_logprobs(tokens: Iterable[Logprob]) -> list[TokenLogprob]:
+    return [
+        {
+            **_logprob(token.token, token.logprob),
+            "top_logprobs": [_logprob(*alternative) for alternative in token.top],
+        }
+        for token in tokens
+    ]
+
+
+def _logprob(token: bytes, logprob: float) -> TopLogprob:
+    return {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
+
+
+def data_frame(document: Any) -> bytes:
+    return b"data: %b\n\n" % to_json(document)
+
+
+def event_frame(event: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), to_json(event))

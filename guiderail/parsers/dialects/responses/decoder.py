@@ -1,0 +1,132 @@
+"""A Responses request, as a Generation."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
+
+import msgspec
+
+from guiderail import limits
+from guiderail.parsers.conversation import Message
+from guiderail.parsers.dialects.answer_format import format_type
+from guiderail.parsers.dialects.assembly import UNSUPPORTED as UNSUPPORTED_IN_TURN
+from guiderail.parsers.dialects.assembly import count_messages, one_choice_only, turn
+from guiderail.parsers.dialects.client_json import Json
+from guiderail.parsers.dialects.encoding import Decoded
+from guiderail.parsers.dialects.fields import Neutral, read_body, required
+from guiderail.parsers.dialects.responses.encoder import (
+    Echo,
+    ResponsesEncoder,
+    Save,
+)
+from guiderail.parsers.dialects.responses.items import InputItem, as_messages
+from guiderail.parsers.dialects.responses.toolbox import (
+    ResponsesToolChoice,
+    Toolbox,
+    echoed,
+)
+from guiderail.parsers.dialects.thinking import TurnOptions
+
+UNSUPPORTED: Neutral = {
+    **UNSUPPORTED_IN_TURN,
+    "background": (False,),
+    "conversation": (),
+    "prompt": (),
+}
+
+ResponsesTool = Annotated[
+    Json,
+    msgspec.Meta(
+        description="Of type `function`, `custom` or `namespace`.",
+        examples=[{"type": "function", "name": "clock", "parameters": {"type": "object"}}],
+    ),
+]
+
+
+class TextOptions(msgspec.Struct):
+    format: Json | None = None
+
+
+class ResponsesRequest(TurnOptions, kw_only=True):
+    input: str | list[InputItem] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[ResponsesTool] | None = None
+    tool_choice: str | ResponsesToolChoice | None = None
+    text: TextOptions | None = None
+    include: list[str] | None = None
+    store: bool | None = None
+    metadata: Json | None = None
+    safety_identifier: str | None = None
+
+    @property
+    def items(self) -> list[InputItem]:
+        if isinstance(self.input, str):
+            return [InputItem(role="user", content=self.input)]
+        return self.input or []
+
+
+def read_responses_request(body: Json) -> ResponsesRequest:
+    count_messages(body, "input")
+    request = read_body(body, ResponsesRequest, UNSUPPORTED)
+    if not request.previous_response_id:
+        required(request.input, "input")
+    if "message.output_text.logprobs" in (request.include or ()):
+        request.logprobs = True
+    if isinstance(request.tool_choice, ResponsesToolChoice):
+        request.tool_choice = request.tool_choice.standard()
+    one_choice_only(request)
+    return request
+
+
+def decode_responses(
+    request: ResponsesRequest, history: Sequence[InputItem] = (), save: Save | None = None
+) -> Decoded:
+    """`history` is what `previous_response_id` stands for. References must be resolved already."""
+    limits.enforce(len(history) + len(request.items), limits.MESSAGES, "messages", "input")
+    toolbox = Toolbox()
+    tools = toolbox.declare(request.tools, "tools")
+    placed = [("previous_response_id", item) for item in history]
+    placed += [(f"input[{index}]", item) for index, item in enumerate(request.items)]
+    messages = as_messages(placed, toolbox)
+    if request.instructions:
+        messages.insert(0, Message("system", (request.instructions,)))
+    generation = turn(
+        request,
+        messages,
+        toolbox.offer(tools, request.tool_choice or "auto"),
+        own_formats={"text.format": request.text.format if request.text else None},
+        prompt_param="input",
+        user=request.safety_identifier,
+    )
+    encoder = partial(
+        ResponsesEncoder,
+        echo=_echo(request, generation.sampling.max_tokens),
+        toolbox=toolbox,
+        packs_reasoning="reasoning.encrypted_content" in (request.include or ()),
+        save=None if request.store is False else save,
+    )
+    return Decoded(generation, bool(request.stream), encoder)
+
+
+def _echo(request: ResponsesRequest, max_tokens: int | None) -> Echo:
+    sent = (request.text.format if request.text else None) or {}
+    text_format = sent | {"type": format_type(sent)}
+    if text_format["type"] == "json_schema":
+        text_format.setdefault("name", "response")
+    choice = request.tool_choice or "auto"
+    effort = request.reasoning.effort if request.reasoning else None
+    return {
+        "instructions": request.instructions,
+        "previous_response_id": request.previous_response_id,
+        "tools": [echoed(tool) for tool in request.tools or ()],
+        "tool_choice": msgspec.to_builtins(choice),
+        "parallel_tool_calls": request.parallel_tool_calls is not False,
+        "text": {"format": text_format},
+        "reasoning": {"effort": effort.lower() if effort else None, "summary": None},
+        "max_output_tokens": max_tokens,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "truncation": "disabled",
+        "metadata": request.metadata or {},
+    }

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from guiderail import limits
+from guiderail.errors import RequestError
+from guiderail.parsers.dialects import client_json as json_text
+from guiderail.parsers.dialects.client_json import mend, parse_json
+from guiderail.parsers.dialects.responses.custom_input import CustomInput
+
+awkward = st.text(st.sampled_from('\\"[]{},u\n\0é😀\ud83d\ude00d8'), max_size=12)
+seeded = settings(derandomize=True, deadline=None)
+
+
+@seeded
+@given(awkward, st.integers(1, 9))
+def test_depth_is_counted_outside_strings_wherever_the_text_is_sliced(text, slice_bytes):
+    value = [text]
+    for _ in range(limits.NESTING - 1):
+        value = [value]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_text, "_SLICE_BYTES", slice_bytes)
+        assert json.dumps(mend(text)) in json.dumps(parse_json(json.dumps(value).encode()))
+        with pytest.raises(RequestError, match="128 levels of nesting"):
+            parse_json(json.dumps([text, value]).encode())
+
+
+def test_a_lone_surrogate_is_replaced_and_a_pair_is_kept():
+    raw = rb'{"\ud83d": ["\ud83d\ude00 \uDE00 \\ud83d"]}'
+    assert parse_json(raw) == {"\ufffd": ["😀 \ufffd \\ud83d"]}
+
+
+def test_key_order_large_integers_and_a_byte_order_mark():
+    parsed = parse_json(b'\xef\xbb\xbf{"b": 100000000000000000000001, "a": 1}')
+    assert list(parsed.items()) == [("b", 10**23 + 1), ("a", 1)]
+
+
+@pytest.mark.parametrize(
+    "raw", [b"", b"NaN", b"[-Infinity]", b"1e999", b"9" * 5000, b'"\xff"', b"]"]
+)
+def test_what_is_not_json_is_refused(raw):
+    with pytest.raises(RequestError, match="not valid JSON"):
+        parse_json(raw)
+
+
+@seeded
+@given(awkward, st.integers(1, 7), st.booleans())
+def test_a_custom_tools_input_is_the_same_in_any_pieces(text, size, escaped):
+    arguments = json.dumps({"input": text if escaped else mend(text)}, ensure_ascii=escaped)
+    reader = CustomInput()
+    pieces = [reader.feed(arguments[at : at + size]) for at in range(0, len(arguments), size)]
+    assert "".join(pieces) == mend(text)
+    assert reader.finish(complete=True) == ""

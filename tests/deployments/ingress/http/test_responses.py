@@ -1,0 +1,177 @@
+import asyncio
+import json
+
+import pytest
+
+from guiderail.deployments.ingress.http import response_store
+from guiderail.deployments.settings import API_KEYS_VARIABLE
+from tests.support.redis_server import RedisServer
+from tests.support.replayed_api import HELLO, ReplayedApi, refusal, turn_text
+from tests.support.sse import documents
+
+JOBS = {
+    "type": "namespace",
+    "name": "mcp__jobs",
+    "description": "The batch queue.",
+    "tools": [{"type": "function", "name": "list"}, {"type": "custom", "name": "submit"}],
+}
+PATCH = {"type": "custom", "name": "patch"}
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+def said(api):
+    return [(m.role, m.reasoning, *m.content) for m in api.pipeline.conversation.messages]
+
+
+async def test_namespaced_and_custom_tools_go_out_and_come_back(api):
+    text = '*** Begin\n\t"é" \\ 😀\n'
+    calls = [("mcp__jobs__list", {}), ("patch", {"input": text})]
+    api.pipeline.output = turn_text("glm47", "Hm.", "", calls)
+    events = documents((await api.responses(tools=[JOBS, PATCH], stream=True)).content)
+    _, listing, patch = output = events[-1]["response"]["output"]
+    assert (listing["type"], listing["namespace"], listing["name"]) == (
+        "function_call",
+        "mcp__jobs",
+        "list",
+    )
+    assert (patch["type"], patch["name"], patch["input"]) == ("custom_tool_call", "patch", text)
+    deltas = [e["delta"] for e in events if e["type"] == "response.custom_tool_call_input.delta"]
+    assert len(deltas) > 1
+    assert "".join(deltas) == text
+    assert "The batch queue." in api.pipeline.conversation.tools[0].declaration
+
+    result = {"type": "custom_tool_call_output", "call_id": patch["call_id"], "output": "ok"}
+    await api.responses(tools=[JOBS, PATCH], input=[*HELLO, *output, result])
+    _, turn, answered = api.pipeline.conversation.messages
+    assert [(call.name, json.loads(call.arguments)) for call in turn.tool_calls] == calls
+    assert (turn.reasoning, answered.tool_call_id) == ("Hm.", patch["call_id"])
+
+
+@pytest.mark.parametrize(
+    ("choice", "mode", "names"),
+    [
+        (PATCH, "required", ["patch"]),
+        ({"type": "function", "name": "list"}, "required", ["mcp__jobs__list"]),
+        (
+            {"type": "function", "name": "list", "namespace": "mcp__jobs"},
+            "required",
+            ["mcp__jobs__list"],
+        ),
+        ({"type": "allowed_tools", "mode": "auto", "tools": [PATCH]}, "auto", ["patch"]),
+        (
+            {
+                "type": "allowed_tools",
+                "mode": "required",
+                "tools": [{"type": "namespace", "name": "mcp__jobs"}],
+            },
+            "required",
+            ["mcp__jobs__list", "mcp__jobs__submit"],
+        ),
+    ],
+)
+async def test_tool_choice_narrows_the_calls_and_not_the_prompt(api, choice, mode, names):
+    await api.responses(tools=[JOBS, PATCH], tool_choice=choice)
+    conversation = api.pipeline.conversation
+    assert (conversation.tool_choice, [t.name for t in conversation.callable_tools]) == (
+        mode,
+        names,
+    )
+    assert len(conversation.tools) == 3
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "word"),
+    [
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
+        ({"tools": [JOBS, {"name": "mcp__jobs__list"}]}, "tools[1].name", "another tool"),
+        ({"tools": [PATCH], "tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
+        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "web_search_call"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
+            "input[0].content[0].type",
+            "input_file",
+        ),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "msg_1"),
+        ({"input": None}, "input", "required"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "resp_1"),
+        ({"background": True}, "background", "not supported"),
+        ({"max_output_tokens": 0}, "max_output_tokens", "from 1"),
+    ],
+)
+async def test_what_cannot_be_honoured_is_refused_by_name(api, body, param, word):
+    response = await api.responses(**body)
+    assert refusal(response) == param
+    assert word in response.json()["error"]["message"]
+
+
+async def test_reasoning_comes_back_from_its_packed_form(api):
+    api.pipeline.output = "Hm é.</think>So."
+    response = (await api.responses(include=["reasoning.encrypted_content"], store=False)).json()
+    thought, message = response["output"]
+    del thought["content"]
+    await api.responses(input=[thought, message])
+    assert said(api) == [("assistant", "Hm é.", "So.")]
+    assert (await api.http.get(f"/v1/responses/{response['id']}")).status_code == 404
+
+
+@pytest.mark.parametrize("in_redis", [False, True])
+async def test_a_stored_response_belongs_to_its_key(api, in_redis, request, monkeypatch):
+    monkeypatch.setenv(API_KEYS_VARIABLE, "mine,yours")
+    mine, yours = {"x-api-key": "mine"}, {"x-api-key": "yours"}
+    other = api
+    if in_redis:
+        url = request.getfixturevalue("redis").url
+        api, other = ReplayedApi(redis_url=url), ReplayedApi(redis_url=url)
+    api.pipeline.output = other.pipeline.output = "Hm.</think>So."
+    stream = await api.responses(instructions="Once only.", stream=True, headers=mine)
+    first = documents(stream.content)[-1]["response"]
+    path = f"/v1/responses/{first['id']}"
+    following = {"previous_response_id": first["id"], "input": "More"}
+    references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+
+    assert (await other.http.get(path, headers=yours)).status_code == 404
+    assert (await other.http.delete(path, headers=yours)).status_code == 404
+    assert refusal(await other.responses(**following, headers=yours)) == "previous_response_id"
+    assert refusal(await other.responses(input=references, headers=yours)) == "input[0].id"
+
+    assert (await other.http.get(path, headers=mine)).json() == first
+    turn = ("assistant", "Hm.", "So.")
+    await other.responses(input=references, headers=mine)
+    assert said(other) == [turn]
+    second = (await other.responses(**following, headers=mine)).json()
+    assert (await other.http.delete(path, headers=mine)).json()["deleted"]
+    assert (await api.http.get(path, headers=mine)).status_code == 404
+
+    await api.responses(previous_response_id=second["id"], input=[], headers=mine)
+    assert said(api) == [("user", None, "Hello"), turn, ("user", None, "More"), turn]
+
+
+async def test_a_stored_response_expires(api, redis):
+    api.configure(response_expiry_s=0.01)
+    response = (await api.responses()).json()
+    await asyncio.sleep(0.02)
+    assert (await api.http.get(f"/v1/responses/{response['id']}")).status_code == 404
+
+    api.configure(response_expiry_s=100, redis_url=redis.url)
+    await api.responses()
+    (key,) = redis.client.keys(f"{response_store.KEY_PREFIX}:*")
+    assert 0 < redis.client.ttl(key) <= 100
+
+
+async def test_a_hung_redis_costs_the_storing_and_not_the_answer(api, redis, monkeypatch):
+    api.configure(redis_url=redis.url)
+    stored = (await api.responses()).json()
+    with monkeypatch.context() as patch:
+        patch.setattr(response_store, "WAIT_S", 0.1)
+        redis.hang()
+        unstored = (await api.responses()).json()
+        continued = await api.responses(previous_response_id=stored["id"])
+        redis.resume()
+    assert (stored["store"], unstored["store"], unstored["status"]) == (True, False, "completed")
+    assert (continued.status_code, continued.headers["retry-after"]) == (503, "5")
+    assert (await api.responses(previous_response_id=stored["id"])).status_code == 200
