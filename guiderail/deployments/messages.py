@@ -87,6 +87,8 @@ class EngineRequest(_Message, frozen=True):
     thinking_budget: ThinkingBudget | None = None
     spared: str | None = None
     """A replica that must decline this turn, which may be what crashed another."""
+    conversation: str | None = None
+    """Its name, by which a data-parallel replica keeps it on one rank."""
 
 
 class Admitted(_Message, frozen=True, tag=3):
@@ -124,6 +126,8 @@ class Delta(_Message, frozen=True, tag=5):
     cached_tokens: int = 0
     """Prompt tokens that the prefix cache held; on the first delta only."""
     logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """Of each prompt token after the first; on the first delta only."""
 
 
 class EngineLoad(_Message, frozen=True):

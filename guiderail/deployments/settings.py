@@ -62,6 +62,7 @@ class EngineSettings(Settings):
     family: str | None = None
     tensor_parallel: Positive = 1
     pipeline_parallel: Positive = 1
+    data_parallel: Positive = 1
     expert_parallel: bool = False
     gpus_per_node: Positive = 8
     """A replica that needs more GPUs than this spans nodes."""
@@ -70,6 +71,8 @@ class EngineSettings(Settings):
     grammar_drafts: bool = False
     trust_remote_code: bool = False
     engine: dict[str, Any] = {}
+    env: dict[str, str] = {}
+    """Variables for the processes of the model's engines."""
 
 
 class ModelSettings(EngineSettings):

@@ -24,3 +24,7 @@ class Sampling(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True)
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()
     custom_params: dict[str, Any] | None = None
+    cache_salt: str | None = None
+    """Only requests with the same salt share a prefix cache."""
+    prompt_logprobs: int | None = None
+    """As `logprobs`, for the tokens of the prompt."""
