@@ -19,6 +19,8 @@ GrammarLevel = Literal["full", "names", "off"]
 class Prompt:
     token_ids: Sequence[int]
     images: tuple[bytes, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """What the model is not shown: distinct ASCII labels, each `KIND` or `KIND:NAME`."""
 
 
 class OutputParser(ABC):

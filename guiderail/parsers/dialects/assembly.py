@@ -1,5 +1,6 @@
 """Puts a dialect's messages and tools together into a Generation, under the rules they share."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 
 from guiderail import limits
@@ -67,6 +68,7 @@ def turn(
         thinking_budget=thinking.budget,
         user=options.user or user,
         prompt_param=prompt_param,
+        cache_key=_shortened(options.prompt_cache_key),
     )
 
 
@@ -83,6 +85,12 @@ def count_messages(body: Json, param: str) -> None:
 def one_choice_only(options: TurnOptions) -> None:
     if options.n not in (None, 1):
         raise invalid("n", "must be 1: this API has no place for more choices")
+
+
+def _shortened(key: str | None) -> str | None:
+    if key and len(key) > limits.NAME_CHARACTERS:
+        return hashlib.sha256(key.encode()).hexdigest()
+    return key or None
 
 
 def _verify_choice(conversation: Conversation, offered: set[str], formats: set[str]) -> None:

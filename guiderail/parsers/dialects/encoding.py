@@ -67,6 +67,8 @@ class Decoded:
     generation: Generation
     stream: bool
     encoder: Callable[[Source], Encoder]
+    streamed_refusal: Callable[[RequestError], bytes | None] | None = None
+    """The events for a refusal that this dialect's clients only understand inside a stream."""
 
 
 @dataclass

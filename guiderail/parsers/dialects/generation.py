@@ -35,6 +35,10 @@ class Generation:
     """The dialect's name for the prompt, for errors about it."""
     sealed: tuple[OpaquePrompt, ...] = ()
     """Takes the place of `prompts` in a huge request."""
+    cache_key: str | None = None
+    """The request's `prompt_cache_key`, which may name its conversation."""
+    with_tokens: bool = False
+    """Whether each choice also gets `PromptTokens` and `TokenIds` events."""
 
     @property
     def all_prompts(self) -> tuple[AnyPrompt, ...]:
@@ -65,6 +69,23 @@ class Logprobs:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptTokens:
+    """A choice's first event."""
+
+    token_ids: Sequence[int]
+    spellings: Sequence[bytes]
+    logprobs: Sequence[Logprob] = ()
+    """Of each token after the first, where `Sampling.prompt_logprobs` asks for them."""
+
+
+@dataclass(frozen=True, slots=True)
+class TokenIds:
+    """Of every token that the model sampled since the last such event."""
+
+    token_ids: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     """The last event of a choice."""
 
@@ -73,9 +94,11 @@ class Finish:
     engine_reason: str | None = None
     """The engine's own word, where it has no standard equivalent."""
     misfits: tuple[Misfit, ...] = ()
+    context_full: bool = False
+    """With `length`: the context ended the turn, before the request's own limit."""
 
 
-ChoiceEvent = Event | Logprobs | Finish
+ChoiceEvent = Event | Logprobs | PromptTokens | TokenIds | Finish
 Step = tuple[int, Sequence[ChoiceEvent]]
 """A choice's index, and its next events."""
 

@@ -4,11 +4,13 @@ Where spellings disagree, the one nearest to the model wins: the template's vari
 `thinking`, then the effort.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.dialects.answer_format import GenerationOptions
 from guiderail.parsers.dialects.client_json import Json, json_text
 from guiderail.parsers.dialects.fields import first_set, invalid, quoted, read
@@ -65,6 +67,7 @@ class TurnOptions(GenerationOptions, kw_only=True):
     thinking_token_budget: int | None = None
     max_thinking_tokens: int | None = None
     thinking_budget: int | None = None
+    prompt_cache_key: str | None = None
 
 
 class _TemplateSwitches(msgspec.Struct):
@@ -125,6 +128,20 @@ def decide_thinking(options: TurnOptions) -> Thinking:
         if value is not None and name not in _TemplateSwitches.__struct_fields__
     }
     return Thinking(on, None if effort == "none" else effort, budget, json_text(variables))
+
+
+def with_template_defaults(conversation: Conversation, defaults: Json) -> Conversation:
+    """A model's own `chat_template_kwargs` hold where the request is silent in every spelling."""
+    if not defaults:
+        return conversation
+    default = decide_thinking(TurnOptions(model="", chat_template_kwargs=defaults))
+    variables = json.loads(default.template_kwargs) | json.loads(conversation.template_kwargs)
+    return msgspec.structs.replace(
+        conversation,
+        thinking=first_set(conversation.thinking, default.on),
+        effort=conversation.effort or default.effort,
+        template_kwargs=json_text(variables),
+    )
 
 
 def _as_object(thinking: ThinkingObject | bool | None) -> ThinkingObject:
