@@ -53,6 +53,8 @@ class Prepared(_Message, frozen=True, tag=1):
     constraint: Constraint | None = None
     images: tuple[bytes, ...] = ()
     quick_grammar: bool = False
+    left_out: tuple[str, ...] = ()
+    """What the model is not shown, each as `KIND` or `KIND:NAME`."""
 
 
 class GrammarRequest(_Message, frozen=True):
@@ -89,6 +91,8 @@ class EngineRequest(_Message, frozen=True):
     """A replica that must decline this turn, which may be what crashed another."""
     conversation: str | None = None
     """Its name, by which a data-parallel replica keeps it on one rank."""
+    on_trial: bool = False
+    """It has lost two engines at one token. A replica tries such turns one at a time."""
 
 
 class Admitted(_Message, frozen=True, tag=3):
@@ -140,6 +144,10 @@ class EngineLoad(_Message, frozen=True):
     accepted_tokens: int = 0
     serving_since: float | None = None
     """Unix time; None once its engine has died."""
+    max_running: int = 0
+    max_queued: int = 0
+    table_digest: str = ""
+    """Of the tokenizer files that it was started with."""
 
 
 encode = msgspec.msgpack.Encoder().encode
