@@ -10,6 +10,7 @@ from guiderail.parsers.family import GrammarLevel
 FRONT_APP = "guiderail"
 ENGINE_DEPLOYMENT = "Engine"
 REDIS_URL_VARIABLE = "GUIDERAIL_REDIS_URL"
+RESPONSES_REDIS_URL_VARIABLE = "GUIDERAIL_RESPONSES_REDIS_URL"
 API_KEYS_VARIABLE = "GUIDERAIL_API_KEYS"
 
 Device = Literal["cpu", "gpu"]
@@ -24,9 +25,9 @@ def engine_app(model: str) -> str:
     return f"model-{model.replace('/', '--')}"
 
 
-def redis_url_on_node(configured: str | None) -> str | None:
+def redis_url_on_node(configured: str | None, variable: str = REDIS_URL_VARIABLE) -> str | None:
     """A URL in the node's environment keeps its password out of the Serve config."""
-    return configured or os.environ.get(REDIS_URL_VARIABLE) or None
+    return configured or os.environ.get(variable) or None
 
 
 class Settings(BaseModel):
@@ -76,6 +77,10 @@ class EngineSettings(Settings):
 
 
 class ModelSettings(EngineSettings):
+    aliases: list[str] = []
+    """More names for the model, in which `*` stands for any text."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Defaults, which a request overrides."""
     replicas: Replicas = Replicas()
     max_queued: Count = 64
     tool_grammar: GrammarLevel = "full"
@@ -106,12 +111,17 @@ class ServingSettings(Settings):
     models: dict[str, ModelSettings]
     routes: dict[str, dict[str, Weight]] = {}
     redis_url: str | None = None
+    responses_redis_url: str | None = None
     grammars: GrammarSettings = GrammarSettings()
     auth: AuthSettings = AuthSettings()
     response_expiry_s: Seconds = 24 * 3600
     slow_reader_timeout_s: Seconds = 60
     silent_engine_timeout_s: Annotated[float, Field(ge=10, allow_inf_nan=False)] = 30
     """A stream whose replica sends nothing for this long goes on at another."""
+
+    def responses_redis_url_on_node(self) -> str | None:
+        own = redis_url_on_node(self.responses_redis_url, RESPONSES_REDIS_URL_VARIABLE)
+        return own or redis_url_on_node(self.redis_url)
 
 
 class FrontSettings(ServingSettings):
@@ -122,3 +132,4 @@ class FrontSettings(ServingSettings):
 
     keys_required: bool = False
     """The API listens beyond loopback: an ingress that finds no keys must refuse everybody."""
+    cors_origins: list[str] = []

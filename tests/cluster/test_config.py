@@ -101,6 +101,16 @@ def test_names_and_revisions_that_look_like_numbers_stay_text(load):
     assert config.routes == {"model": {"4.70": 1}}
 
 
+def test_aliases_origins_and_template_defaults_are_read_as_meant(load):
+    config = load(
+        "http: {cors_origins: [https://Chat.example.com/]}\nmodels:\n  m:\n    source: a/b\n"
+        "    aliases: [claude-*, 4.70]\n    chat_template_kwargs: {clear_thinking: no}"
+    )
+    assert config.http.cors_origins == ["https://chat.example.com"]
+    assert config.models["m"].aliases == ["claude-*", "4.70"]
+    assert config.models["m"].chat_template_kwargs == {"clear_thinking": False}
+
+
 def test_a_variable_is_data_and_never_yaml(load, monkeypatch):
     monkeypatch.setenv("PASSWORD", "a: [b${C}")
     config = load("models: {m: {source: a/b, node_labels: {x: ${PASSWORD}, y: $${PASSWORD}}}}")
@@ -151,6 +161,10 @@ MODEL = "models:\n  m:\n    source: a/b\n"
         (MODEL + "redis_url: :hunter2@db", ":4: redis_url: must be a redis://, rediss:// or unix:// URL"),
         (MODEL + "    engine: {hf_token: hunter2}", ":4: models.m.engine.hf_token: would show in Ray's dashboard and logs; set HF_TOKEN on the nodes instead"),
         ("models:\n  a/b: {source: x}\n  a--b: {source: x}", ":3: models.a--b: would share its Serve application with `a/b`"),
+        (MODEL + "    aliases: claude-*", ":4: models.m.aliases: should be a list, such as [a, b]"),
+        (MODEL + "    aliases: [r]\nroutes: {r: {m: 1}}", ":4: models.m.aliases: `r` already names `r`"),
+        (MODEL + "http: {cors_origins: [example.com]}", ":4: http.cors_origins: `example.com` is not `*` or an origin such as https://example.com"),
+        (MODEL + "responses_redis_url: db", ":4: responses_redis_url: must be a redis://, rediss:// or unix:// URL"),
         ("models: {}", ":1: models: needs at least one model"),
         ("models:\n\tm: {}", ":2: indent with spaces, not tabs"),
         (MODEL + "    family: !!python/name:os.system", ":4: models.m.family: the tag tag:yaml.org,2002:python/name:os.system is not supported"),

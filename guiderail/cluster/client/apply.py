@@ -13,7 +13,6 @@ from guiderail.cluster.client.weights import fetch_weights
 from guiderail.cluster.config.cluster_config import (
     ALL_INTERFACES,
     Config,
-    Http,
     errors_located_in,
     load_config,
 )
@@ -46,12 +45,12 @@ def _with_running_http(config: Config, running: Json | None) -> Config:
     """Serve ignores a change of its HTTP options."""
     if not running:
         return config
-    for key, wanted in config.http:
-        if wanted not in (None, running[key]):
+    for key in ("host", "port"):
+        if getattr(config.http, key) not in (None, running[key]):
             message = f"the cluster has {running[key]}, and changing it needs a restart"
             raise SettingError(("http", key), message)
-    http = Http.model_construct(host=running["host"] or ALL_INTERFACES, port=running["port"])
-    return config.model_copy(update={"http": http})
+    address = {"host": running["host"] or ALL_INTERFACES, "port": running["port"]}
+    return config.model_copy(update={"http": config.http.model_copy(update=address)})
 
 
 def _check_locally(config: Config, cluster: LocalCluster) -> Site:

@@ -21,6 +21,7 @@ LOCAL_CONFIG = Path(__file__).with_name("local.yaml")
 ALL_INTERFACES = "0.0.0.0"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,99}")
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*?#@]+")
 _NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
 
 
@@ -29,6 +30,16 @@ class Http(Settings):
 
     host: str | None = None
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    cors_origins: list[str] = []
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, given: list[str]) -> list[str]:
+        origins = [origin.rstrip("/").lower() for origin in given]
+        for origin in origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError(f"`{origin}` is not `*` or an origin such as https://example.com")
+        return origins
 
     @field_validator("host")
     @classmethod
@@ -57,7 +68,7 @@ class Config(ServingSettings):
     preprocessor: FrontDeployment = FrontDeployment()
     grammar_service: FrontDeployment = FrontDeployment()
 
-    @field_validator("redis_url")
+    @field_validator("redis_url", "responses_redis_url")
     @classmethod
     def _is_a_redis_url(cls, url: str | None) -> str | None:
         if url and not _is_redis_url(url):
@@ -140,6 +151,8 @@ def _describe_all(file: ConfigFile, errors: list[ErrorDetails]) -> Iterator[str]
                 yield file.describe(key, "is required")
         elif error["type"] in ("model_type", "dict_type"):
             yield file.describe(key, "should be a mapping of keys to values")
+        elif error["type"] == "list_type":
+            yield file.describe(key, "should be a list, such as [a, b]")
         else:
             yield file.describe(key, re.sub(r"^(Value error,|Input) ", "", error["msg"]))
 
@@ -148,11 +161,17 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
     if not config.models:
         yield ("models",), "needs at least one model"
     owners: dict[str, str] = {}
+    named = {name: name for name in [*config.models, *config.routes]}
     for name, model in config.models.items():
         if not _NAME.fullmatch(name):
             yield ("models", name), _NAME_RULE
         if (owner := owners.setdefault(engine_app(name), name)) != name:
             yield ("models", name), f"would share its Serve application with `{owner}`"
+        for alias in model.aliases:
+            if not _NAME.fullmatch(alias.replace("*", "x")):
+                yield ("models", name, "aliases"), f"`{alias}`: {_NAME_RULE} *"
+            if (owner := named.setdefault(alias, name)) != name:
+                yield ("models", name, "aliases"), f"`{alias}` already names `{owner}`"
         if "hf_token" in model.engine:
             yield (
                 ("models", name, "engine", "hf_token"),

@@ -27,7 +27,8 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
 _DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)", re.ASCII)
 _TRUTH = {"true": True, "false": False}
 _UNQUOTED_TRUTH = _TRUTH | {"yes": True, "on": True, "no": False, "off": False}
-_UNTYPED_SECTIONS = ("engine", "speculative")
+_TEXT_SECTIONS = ("node_labels", "aliases")
+_UNTYPED_SECTIONS = ("engine", "speculative", "chat_template_kwargs")
 _TEXT_KEY_ENDINGS = ("source", "revision", "name", "model", "tokenizer", "_dir", "_path", "_file")
 
 
@@ -124,12 +125,12 @@ class ConfigFile:
             raise self._error(key, f"the tag {node.tag} is not supported")
         text = self._expand(node.value, key)
         section = key[2] if len(key) > 3 and key[0] == "models" else None
-        is_text = section == "node_labels" or (
+        is_text = section in _TEXT_SECTIONS or (
             key[0] != "routes" and key[-1].endswith(_TEXT_KEY_ENDINGS)
         )
         if is_text and not node.tag.endswith(("null", "bool")):
             return text
-        if node.tag in _TYPED_TAGS and section != "node_labels":
+        if node.tag in _TYPED_TAGS and section not in _TEXT_SECTIONS:
             try:
                 return self._yaml.constructor.construct_object(node)
             except (ValueError, KeyError):

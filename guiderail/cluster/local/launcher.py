@@ -32,12 +32,14 @@ from guiderail.cluster.manifests.serve_config import (
     SERVE_ENVIRONMENT,
     Site,
     front_replicas,
+    has_password,
     serve_config,
 )
 from guiderail.deployments.engine.config.placement import logical_cpus, workers
 from guiderail.deployments.settings import (
     API_KEYS_VARIABLE,
     REDIS_URL_VARIABLE,
+    RESPONSES_REDIS_URL_VARIABLE,
     Device,
     redis_url_on_node,
 )
@@ -115,7 +117,10 @@ def _run(config: Config, config_path: Path, site: Site, state: Path) -> None:
     token = secrets.token_hex(32)
     write_private(state / "token", token)
 
-    with NodeProcess(plan, _node_environment(state, plan, ports, redis_url)).running() as node:
+    environment = _node_environment(state, plan, ports, redis_url)
+    if has_password(config.responses_redis_url):
+        environment[RESPONSES_REDIS_URL_VARIABLE] = config.responses_redis_url or ""
+    with NodeProcess(plan, environment).running() as node:
         started = node.wait_until_started()
         _check_gpus(config, site, started["gpus"])
         if redis_url and (error := redis_error(redis_url)):
