@@ -56,6 +56,14 @@ class Replicas(Settings):
         return self
 
 
+class Pin(Settings):
+    """A model's files as `apply` found them."""
+
+    small_files: str
+    weights: str
+    """A folder's digest, or the hub's commit."""
+
+
 class EngineSettings(Settings):
     """The keys of a model whose change reloads it."""
 
@@ -74,6 +82,12 @@ class EngineSettings(Settings):
     engine: dict[str, Any] = {}
     env: dict[str, str] = {}
     """Variables for the processes of the model's engines."""
+    pin: Pin | None = None
+
+    @property
+    def revision(self) -> str | None:
+        """Of a model on the hub."""
+        return self.pin.weights if self.pin else self.engine.get("revision")
 
 
 class ModelSettings(EngineSettings):

@@ -14,12 +14,12 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def load_family(source: str, name: str | None = None) -> Family:
+def load_family(source: str, name: str | None = None, revision: str | None = None) -> Family:
     """`source` is a hub name or a folder. Raises CheckpointError."""
     known = ", ".join(FAMILIES)
     if name is not None and name not in FAMILIES:
         raise CheckpointError(f"There is no family {name!r}; the families are {known}")
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, revision)
     controls = checkpoint.vocabulary.controls
     for family in FAMILIES.values() if name is None else [FAMILIES[name]]:
         missing = [marker for marker in family.markers if marker not in controls]

@@ -144,7 +144,7 @@ MODEL = "models:\n  m:\n    source: a/b\n"
         (MODEL + "    tensor_paralel: 2", ":4: models.m.tensor_paralel: unknown key; did you mean `tensor_parallel`?"),
         (MODEL + "    replicas:\n      Max: 2", ":5: models.m.replicas.Max: unknown key; did you mean `max`?"),
         ("models:\n  m:\n    sorce: a/b", ":3: models.m.sorce: unknown key; did you mean `source`?"),
-        (MODEL + "http: {zzz: 1}", ":4: http.zzz: unknown key; choose from host, port"),
+        (MODEL + "http: {zzz: 1}", ":4: http.zzz: unknown key; choose from host, port, cors_origins"),
         (MODEL + "rotes:", ":4: rotes: unknown key; did you mean `routes`?"),
         ("\nmodels:\n  m: {family: chatml}", ":3: models.m.source: is required"),
         (MODEL + "    source: c/d", ":4: models.m.source: repeats the key on line 3"),

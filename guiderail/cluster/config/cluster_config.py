@@ -30,7 +30,7 @@ class Http(Settings):
 
     host: str | None = None
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    cors_origins: list[str] = []
+    cors_origins: list[str] = Field(default=[])
 
     @field_validator("cors_origins")
     @classmethod

@@ -1,13 +1,15 @@
 """A model's small files: its configuration, tokenizer and chat template."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from guiderail.parsers.checkpoint.tokenizer_files import JsonVocabulary, TiktokenVocabulary
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 
-_SMALL_FILES = [
+HUB_TIMEOUT_S = 15
+SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -21,7 +23,7 @@ class CheckpointError(Exception):
     """Why a model's files cannot be served, in words for whoever wrote the config."""
 
 
-def model_folder(source: str) -> Path:
+def model_folder(source: str, revision: str | None = None) -> Path:
     """The folder that `source` is, or a hub model's small files in the hub's cache."""
     folder = Path(source).expanduser()
     if folder.is_dir():
@@ -29,37 +31,47 @@ def model_folder(source: str) -> Path:
     if source.startswith(("/", ".", "~")) or source.count("/") > 1:
         raise CheckpointError(f"There is no model folder at {source}")
 
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    class Silent(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+    with disable_progress_bars():
+        with suppress(CheckpointError):
+            return from_hub(source, revision, SMALL_FILES, local_files_only=True)
+        return from_hub(source, revision, SMALL_FILES)
 
-    failures = []
-    for cached_only in (False, True):
-        try:
-            return Path(
-                snapshot_download(
-                    source,
-                    allow_patterns=_SMALL_FILES,
-                    local_files_only=cached_only,
-                    tqdm_class=Silent,
-                )
-            )
-        except Exception as error:  # the hub client lets its HTTP library's errors through
-            failures.append(str(error).strip().partition("\n")[0])
-    raise CheckpointError(
-        f"{source} is not a folder, and not a model that the hub or its cache has: {failures[0]}"
-    )
+
+def from_hub(source: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
+    """Given a commit whose files are in the cache, this does not ask the hub."""
+    from huggingface_hub import errors, get_session, snapshot_download
+
+    if _limit_waits not in (hooks := get_session().event_hooks["request"]):
+        hooks.append(_limit_waits)
+    options |= {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ["*/*"]}
+    try:
+        return Path(snapshot_download(source, **options))
+    except errors.GatedRepoError:
+        why = "is gated: accept its terms on the hub, and set HF_TOKEN to that account's token"
+    except errors.RepositoryNotFoundError:
+        why = "is not a folder, and not on the hub. For a private model, set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        why = f"has no revision {revision}"
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        cause = str(error).strip().partition("\n")[0]
+        why = f"is not a folder, nor whole in the hub's cache, and cannot be fetched: {cause}"
+    raise CheckpointError(f"{source} {why}")
+
+
+def _limit_waits(request: Any) -> None:
+    """The hub's client looks a repository up with no timeout, and has no setting for one."""
+    waits = request.extensions["timeout"]
+    request.extensions["timeout"] = {step: waits[step] or HUB_TIMEOUT_S for step in waits}
 
 
 class Checkpoint:
     """Reads data only. None of a checkpoint's code is run."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, revision: str | None = None) -> None:
         self.source = source
-        self.folder = model_folder(source)
+        self.folder = model_folder(source, revision)
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(f"{source} has no config.json")
         self.config = self._json("config.json")
