@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from guiderail import versions
 from guiderail.cluster.commands import cache as cache_commands
 from guiderail.cluster.errors import ClusterError
 
@@ -33,6 +34,22 @@ Token = Annotated[
 class Target(StrEnum):
     SERVE = "serve"
     RAYSERVICE = "rayservice"
+
+
+def _print_versions(asked: bool) -> None:
+    if asked:
+        for name, version in versions().items():
+            print(name, version or "is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_versions, help="Show versions, and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
