@@ -93,7 +93,7 @@ def test_an_ingress_beyond_loopback_is_told_to_require_keys(tmp_path, extra, req
 @pytest.mark.parametrize("url", ["redis://:hunter2@db/0", "unix:///r.sock?password=hunter2"])
 def test_no_secret_or_local_setting_is_rendered(tmp_path, monkeypatch, capsys, url, as_ray_service):
     monkeypatch.setenv("GUIDERAIL_API_KEYS", "hunter2")
-    path = write_config(tmp_path, CONFIG | {"redis_url": url})
+    path = write_config(tmp_path, CONFIG | {"redis_url": url, "responses_redis_url": url})
     rendered = render_config(path, as_ray_service=as_ray_service)
     assert "hunter2" not in rendered
     assert "GUIDERAIL_REDIS_URL" in capsys.readouterr().err
@@ -105,6 +105,18 @@ def test_a_redis_url_without_a_password_reaches_every_application():
     apps = applications(CONFIG | {"redis_url": "redis://db/1"})
     assert apps["model-a"].args["redis_url"] == "redis://db/1"
     assert apps["guiderail"].deployments[0].user_config["redis_url"] == "redis://db/1"
+
+
+def test_a_models_env_reaches_its_replicas_alone():
+    apps = applications(changed("models.a.env", {"NCCL_CUMEM_ENABLE": "1"}))
+    a, b = (apps[name].deployments[0].ray_actor_options for name in ("model-a", "model-b"))
+    assert (a.runtime_env, b.runtime_env) == ({"env_vars": {"NCCL_CUMEM_ENABLE": "1"}}, {})
+
+
+def test_the_ingress_is_told_the_origins_and_the_redis_of_responses():
+    extra = {"http": {"cors_origins": ["https://a.example"]}, "responses_redis_url": "redis://r/2"}
+    told = FrontSettings(**applications(CONFIG | extra)["guiderail"].deployments[0].user_config)
+    assert (*told.cors_origins, told.responses_redis_url) == ("https://a.example", "redis://r/2")
 
 
 def test_a_ray_service_cannot_listen_on_loopback(tmp_path):

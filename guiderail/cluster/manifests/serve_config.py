@@ -121,7 +121,13 @@ def serve_config(config: Config, site: Site) -> Json:
 
 def _front_app(config: Config, site: Site) -> Json:
     shared = {name: getattr(config, name) for name in ServingSettings.model_fields}
-    decided = {"redis_url": site.redis_url, "keys_required": keys_required(config, site)}
+    responses_url = config.responses_redis_url
+    decided = {
+        "redis_url": site.redis_url,
+        "responses_redis_url": None if has_password(responses_url) else responses_url,
+        "keys_required": keys_required(config, site),
+        "cors_origins": config.http.cors_origins,
+    }
     settings = FrontSettings.model_validate(shared | decided)
     user_config = settings.model_dump(mode="json", exclude_defaults=True)
     # An ingress holds a request for its whole stream; the others for as long as they compute.
@@ -177,6 +183,9 @@ def _model_app(name: str, config: Config, site: Site) -> Json:
 def _engine_deployment(model: ModelSettings, device: Device) -> Json:
     running = max_running(model, device)
     capacity = running + model.max_queued
+    placement = placement_options(model, device)
+    if model.env:
+        placement["ray_actor_options"]["runtime_env"] = {"env_vars": model.env}
     return {
         "name": ENGINE_DEPLOYMENT,
         "user_config": {"max_queued": model.max_queued},
@@ -191,12 +200,14 @@ def _engine_deployment(model: ModelSettings, device: Device) -> Json:
         "request_router_config": {
             "request_router_class": (
                 "guiderail.deployments.ingress.routing.replica_router.AffinityRouter"
-            )
+            ),
+            # Serve fetches each replica's load this often, and pushes it to the ingresses.
+            "request_routing_stats_period_s": 0.5,
         },
         "graceful_shutdown_timeout_s": model.drain_timeout_s,
         "health_check_period_s": 1,
         "logging_config": {"enable_access_log": False},
-        **placement_options(model, device),
+        **placement,
     }
 
 
