@@ -49,17 +49,18 @@ MOVED = {
     "deployments.grammar_client": "deployments.grammar_service.client",
     "deployments.grammar_service": "deployments.grammar_service.deployment",
     "deployments.ingress.api": "deployments.ingress.http",
-    "deployments.ingress.api.app": "deployments.ingress.http.app",
-    "deployments.ingress.api.bodies": "deployments.ingress.http.bodies",
+    "deployments.ingress.api.app": "deployments.ingress.http.app deployments.ingress.http.bodies",
+    "deployments.ingress.api.bodies": "deployments.ingress.http.bodies limits",
     "deployments.ingress.api.gate": "deployments.ingress.http.gate",
     "deployments.ingress.api.keys": "deployments.ingress.http.keys",
     "deployments.ingress.api.openapi": "deployments.ingress.http.openapi",
     "deployments.ingress.api.reply": "deployments.ingress.http.reply",
     "deployments.ingress.api.response_store": "deployments.ingress.http.response_store",
-    "deployments.ingress.api.sealing": "deployments.ingress.http.sealing",
+    "deployments.ingress.api.sealing": "deployments.ingress.http.bodies",
     "deployments.ingress.api.stored_responses": "deployments.ingress.http.stored_responses",
     "deployments.ingress.api.token_replies": "deployments.ingress.http.token_replies",
     "deployments.ingress.arms": "deployments.ingress.routing.arms",
+    "deployments.ingress.child": "deployments.preprocessor.child_process",
     "deployments.ingress.choice": "deployments.ingress.streams.choice",
     "deployments.ingress.dialects": "parsers.dialects",
     "deployments.ingress.dialects.answer_format": "parsers.dialects.answer_format",
@@ -96,7 +97,7 @@ MOVED = {
         "deployments.ingress.streams.misfit_check "
         "FitCheck=deployments.ingress.streams.misfit_check.MisfitCheck"
     ),
-    "deployments.ingress.generation": "parsers.dialects.generation",
+    "deployments.ingress.generation": "parsers.dialects.generation deployments.ingress.contract",
     "deployments.ingress.leg": (
         "deployments.ingress.streams.attempt "
         "Leg=deployments.ingress.streams.attempt.Attempt "

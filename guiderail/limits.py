@@ -8,6 +8,8 @@ from guiderail.errors import RequestError
 MIB = 1 << 20
 
 BODY_BYTES = 128 * MIB
+HUGE_BYTES = 8 * MIB
+"""No limit, but the size past which a copy on an event loop would hold up its streams."""
 NESTING = 128
 JSON_VALUES = 4_000_000
 JSON_CONTAINERS = 1_000_000

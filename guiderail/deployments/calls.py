@@ -38,7 +38,7 @@ def detached(work: Coroutine[Any, Any, T], request_id: str) -> asyncio.Task[T]:
     return asyncio.get_running_loop().create_task(work, context=own)
 
 
-async def call_with_retry(method: Any, payload: bytes, patience_s: float) -> bytes:
+async def call_with_retry(method: Any, payload: Any, patience_s: float) -> bytes:
     """Calls a method that is safe to repeat, on another replica or a new one if the first dies.
 
     Each attempt has `patience_s`, because a node that loses power closes no connection.

@@ -12,7 +12,7 @@ import msgspec
 
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint
-from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.sampling import Sampling
 
 
@@ -39,11 +39,14 @@ class Refusal(_Message, frozen=True, tag=0):
 class PrepareRequest(_Message, frozen=True):
     request_id: str
     model: str
-    prompt: Conversation | PlainPrompt
+    prompt: msgspec.Raw
+    """A Conversation or a PlainPrompt, which is unpacked only where it is tokenized."""
     tokens_only: bool = False
     """For counting tokens: no grammar is built."""
     context: int | None = None
     """The model's context length. A prompt that fills it is refused before it reaches an engine."""
+    huge: bool = False
+    """Work on it would hold up other requests even on a thread."""
 
 
 class Prepared(_Message, frozen=True, tag=1):

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import httpx
 
+from guiderail.deployments.ingress.contract import Tokenized
 from guiderail.deployments.ingress.http.app import create_app
-from guiderail.deployments.ingress.sealed_prompt import SealedPrompt
 from guiderail.deployments.ingress.streams.choice import Choice
 from guiderail.deployments.messages import Delta, TokenLogprobs
-from guiderail.deployments.preprocessor.preparation import check_token_ids
+from guiderail.deployments.preprocessor.preparation import check_token_ids, unpack_prompt
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Conversation
-from guiderail.parsers.dialects.generation import Tokenized, Usage
+from guiderail.parsers.dialects.generation import Usage
 from tests.support import model_files
 
 FOLDERS = {
@@ -124,7 +124,8 @@ class ReplayedPipeline:
         return list(FOLDERS)
 
     async def open(self, generation, caller):
-        generation = replace(generation, prompts=tuple(map(_opened, generation.all_prompts)))
+        self.packed = generation.prompts
+        generation = replace(generation, prompts=tuple(map(_opened, generation.prompts)))
         self.generation, self.caller = generation, caller
         await self.admission.wait()
         if self.refusal:
@@ -158,7 +159,7 @@ class ReplayedApi:
     def __init__(self, **settings):
         self.pipeline = ReplayedPipeline()
         self.configure(**settings)
-        self.app = create_app(self.pipeline, lambda: self.settings, behind_serve=False, seals=True)
+        self.app = create_app(self.pipeline, lambda: self.settings, behind_serve=False)
         self.http = httpx.AsyncClient(
             transport=httpx.ASGITransport(self.app), base_url="http://api"
         )
@@ -195,7 +196,7 @@ def _family(model):
 
 
 def _opened(prompt):
-    return prompt.prompt.open() if isinstance(prompt, SealedPrompt) else prompt
+    return unpack_prompt(prompt.whole)
 
 
 def _token_ids(family, prompt):

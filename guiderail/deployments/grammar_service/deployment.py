@@ -58,9 +58,10 @@ class GrammarService:
                 tables[model] = await self._table(model)
             except Exception as error:
                 logger.error("No grammars for %s until its files load: %s", model, error)
-        # The last config's vocabularies stay, for preprocessors that still have it.
-        replaced, self._tables = self._tables, tables
-        await self._hold([*replaced.values(), *tables.values()])
+        # A model's last vocabulary stays, for preprocessors that still have it.
+        replaced = [table for model, table in self._tables.items() if model in settings.models]
+        self._tables = tables
+        await self._hold([*replaced, *tables.values()])
 
     async def compile(self, payload: bytes) -> bytes:
         request = grammar_requests.decode(payload)

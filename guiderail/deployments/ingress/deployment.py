@@ -17,7 +17,7 @@ class Ingress:
         self._pipeline = ClusterPipeline(preprocessor, grammar_service)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._pipeline, lambda: self._pipeline.settings, seals=True)
+        return create_app(self._pipeline, lambda: self._pipeline.settings)
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
         await self._pipeline.configure(FrontSettings.model_validate(config))

@@ -13,8 +13,9 @@ from guiderail import limits
 from guiderail.deployments.calls import RETRY_PAUSE_S
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report
+from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.prompts import Prompts
-from guiderail.deployments.ingress.routing.arms import opening, order_arms
+from guiderail.deployments.ingress.routing.arms import order_arms
 from guiderail.deployments.ingress.routing.pools import Pools, broadcast
 from guiderail.deployments.ingress.streams.attempt import AttemptFinder, PoolDown, StalePrompt
 from guiderail.deployments.ingress.streams.choice import Choice
@@ -28,7 +29,7 @@ from guiderail.deployments.preprocessor.preparation import check_token_ids
 from guiderail.deployments.settings import FRONT_APP, FrontSettings
 from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
-from guiderail.parsers.dialects.generation import AnyPrompt, Caller, Generation, Tokenized
+from guiderail.parsers.dialects.generation import Generation
 from guiderail.parsers.family import Family
 from guiderail.parsers.sampling import Sampling
 
@@ -59,8 +60,8 @@ class ClusterPipeline:
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
 
-    async def open(self, generation: Generation, caller: Caller) -> EngineRun:
-        conversation = caller.session or _opening(generation.all_prompts[0])
+    async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> EngineRun:
+        conversation = caller.session or generation.prompts[0].opening
         arms = self._arms(generation.model, caller, generation.user or conversation)
         entry = Entry(caller.request_id, route=generation.model, model=arms[0])
         try:
@@ -73,8 +74,8 @@ class ClusterPipeline:
         run.on_close = partial(self.accounts.closed, entry, run)
         return run
 
-    async def tokenize(self, model: str, prompt: AnyPrompt, caller: Caller) -> Tokenized:
-        arm = self._arms(model, caller, _opening(prompt))[0]
+    async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized:
+        arm = self._arms(model, caller, prompt.opening)[0]
         token_ids = await self._prompts.token_ids(caller.request_id, arm, prompt)
         return Tokenized(token_ids, await self._pools.context(arm))
 
@@ -124,7 +125,7 @@ class ClusterPipeline:
         return [caller.pinned_arm]
 
     async def _open_on_any(
-        self, arms: list[str], generation: Generation, entry: Entry, conversation: str
+        self, arms: list[str], generation: Generation[PackedPrompt], entry: Entry, conversation: str
     ) -> EngineRun:
         """The first arm that is up serves. When none is, the request waits for its own."""
         own = Entry(entry.request_id, entry.route, arms[0])
@@ -150,7 +151,12 @@ class ClusterPipeline:
         raise RequestError(message, code="unavailable", status=503)
 
     async def _admit(
-        self, generation: Generation, entry: Entry, conversation: str, *, has_other_arm: bool
+        self,
+        generation: Generation[PackedPrompt],
+        entry: Entry,
+        conversation: str,
+        *,
+        has_other_arm: bool,
     ) -> EngineRun:
         model = entry.model
         family = await self._catalog.family(model)
@@ -159,7 +165,7 @@ class ClusterPipeline:
         new_finder = partial(AttemptFinder, self._pools, model, conversation, *waits, has_other_arm)
         turns: list[Turn] = []
         copied = 0
-        for whole in generation.all_prompts:
+        for whole in generation.prompts:
             try:
                 prompt, prepared = await self._prompts.terms_and_ids(entry.request_id, model, whole)
             except RequestError as error:
@@ -192,10 +198,6 @@ class ClusterPipeline:
     def _patience_s(self, model: str) -> float:
         settings = self.settings.models.get(model)
         return settings.wake_timeout_s if settings else 0
-
-
-def _opening(prompt: AnyPrompt) -> str:
-    return opening(prompt) if isinstance(prompt, Conversation | PlainPrompt) else prompt.opening
 
 
 def _budget(

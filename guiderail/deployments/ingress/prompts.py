@@ -1,26 +1,42 @@
-"""Has a request's prompts turned into token ids and a constraint."""
+"""Has a preprocessor turn a request's prompts into token ids and a constraint."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+import numpy
+import ray
 
 from guiderail import limits
 from guiderail.deployments import messages
 from guiderail.deployments.calls import call_with_retry
 from guiderail.deployments.catalog import Catalog
-from guiderail.deployments.ingress.child import in_child
-from guiderail.deployments.ingress.sealed_prompt import ModelFiles, SealedPrompt
+from guiderail.deployments.ingress.contract import PackedPrompt
 from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
+from guiderail.deployments.preprocessor.preparation import unpack_prompt
 from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
-from guiderail.parsers.dialects.generation import AnyPrompt
+
+T = TypeVar("T")
 
 # Beyond a compile and its looser second try.
 _PREPARE_SLACK_S = 30
+# A huge prompt may wait for others, each of which may take minutes to count.
+_HUGE_PATIENCE_S = 3600
 # From here on, asking an engine for its context costs little beside tokenizing the prompt.
 _LONG_PROMPT_BYTES = limits.MIB
+# Holds the prompt's place in a message. It is neither msgpack nor UTF-8.
+_GAP = b"\xc1\xff\xc1"
+
+
+class _Ids(msgspec.Struct, array_like=True, tag=1):
+    """The start of a Prepared, read without a copy."""
+
+    prompt: memoryview
+
+
+_id_replies = msgspec.msgpack.Decoder[_Ids | Refusal](_Ids | Refusal)
 
 
 class Prompts:
@@ -30,56 +46,42 @@ class Prompts:
         self, preprocessor: Any, catalog: Catalog, context: Callable[[str], Awaitable[int | None]]
     ) -> None:
         """`context` gives a model's context length, or None while it has no replica."""
-        self._prepare_method = preprocessor.options(
+        self._prepare = preprocessor.options(
             method_name="prepare", request_serialization="pickle", response_serialization="pickle"
         )
         self._catalog = catalog
         self._context = context
 
-    async def token_ids(self, request_id: str, model: str, prompt: AnyPrompt) -> Sequence[int]:
-        if isinstance(prompt, Conversation | PlainPrompt):
-            prepared = await self._prepare(PrepareRequest(request_id, model, prompt, True))
-        else:
-            assert isinstance(prompt, SealedPrompt)
-            prepared = await in_child(prompt.tokenized, await self._files(model), None)
-        return memoryview(prepared.prompt).cast("I")
+    async def token_ids(self, request_id: str, model: str, prompt: PackedPrompt) -> Sequence[int]:
+        request = PrepareRequest(request_id, model, msgspec.Raw(_GAP), True, None, prompt.huge)
+        return _or_raise(_id_replies.decode(await self._ask(request, prompt))).prompt.cast("I")
 
     async def terms_and_ids(
-        self, request_id: str, model: str, prompt: AnyPrompt
+        self, request_id: str, model: str, prompt: PackedPrompt
     ) -> tuple[Conversation | PlainPrompt, Prepared]:
         """The terms spare each choice a walk through the history."""
-        ask = partial(PrepareRequest, request_id, model)
-        if isinstance(prompt, Conversation | PlainPrompt):
-            terms = prompt.terms() if isinstance(prompt, Conversation) else prompt
-            return terms, await self._prepare(ask(prompt))
-        assert isinstance(prompt, SealedPrompt)
-        context = await self._context(model)
-        if context is None:
-            raise RequestError(
-                f"{model!r} is being replaced or started", code=NOT_LOADED, status=503
-            )
-        ids = await in_child(prompt.tokenized, await self._files(model), context)
-        stand_in = await in_child(prompt.stand_in)
-        prepared = await self._prepare(ask(stand_in))
-        if prepared.table_digest != ids.table_digest:
-            raise RequestError(
-                f"{model!r} is being replaced or started", code=NOT_LOADED, status=503
-            )
-        return stand_in, msgspec.structs.replace(prepared, prompt=ids.prompt, images=ids.images)
+        is_long = prompt.huge or prompt.size > _LONG_PROMPT_BYTES
+        context = await self._context(model) if is_long else None
+        if prompt.huge and context is None:
+            message = f"{model!r} is being replaced or started"
+            raise RequestError(message, code=NOT_LOADED, status=503)
+        request = PrepareRequest(request_id, model, msgspec.Raw(_GAP), False, context, prompt.huge)
+        prepared = _or_raise(messages.prepare_replies.decode(await self._ask(request, prompt)))
+        return unpack_prompt(prompt.terms), prepared
 
-    async def _files(self, model: str) -> ModelFiles:
-        family = await self._catalog.family(model)
-        settings = self._catalog.models[model]
-        return ModelFiles(settings.source, settings.family, family.vocabulary.table.digest)
+    async def _ask(self, request: PrepareRequest, prompt: PackedPrompt) -> bytes:
+        """Unlike msgspec and gRPC, `join` and the object store copy with the interpreter free."""
+        head, _, tail = messages.encode(request).partition(_GAP)
+        pieces = head, prompt.whole, tail
+        if not prompt.huge:
+            patience_s = 2 * self.compile_timeout_s + _PREPARE_SLACK_S
+            return await call_with_retry(self._prepare, b"".join(pieces), patience_s)
+        stored = await asyncio.to_thread(lambda: ray.put(numpy.frombuffer(b"".join(pieces), "B")))
+        by_reference = self._prepare.options(_by_reference=True)
+        return await call_with_retry(by_reference, stored, _HUGE_PATIENCE_S)
 
-    async def _prepare(self, request: PrepareRequest) -> Prepared:
-        payload = messages.encode(request)
-        if len(payload) > _LONG_PROMPT_BYTES and not request.tokens_only:
-            context = await self._context(request.model)
-            payload = messages.encode(msgspec.structs.replace(request, context=context))
-        patience_s = 2 * self.compile_timeout_s + _PREPARE_SLACK_S
-        payload = await call_with_retry(self._prepare_method, payload, patience_s)
-        reply = messages.prepare_replies.decode(payload)
-        if isinstance(reply, Refusal):
-            raise reply.error()
-        return reply
+
+def _or_raise(reply: T | Refusal) -> T:
+    if isinstance(reply, Refusal):
+        raise reply.error()
+    return reply

@@ -4,19 +4,28 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Callable
+from functools import lru_cache, partial
+from pickle import PickleBuffer
 from typing import Any, TypeVar
 
+import numpy
 from cachetools import LRUCache
 from msgspec.structs import replace
 from ray.serve.metrics import Counter
 
 from guiderail.deployments import messages
-from guiderail.deployments.catalog import Catalog
+from guiderail.deployments.catalog import Catalog, read_family
 from guiderail.deployments.grammar_service.client import GrammarClient
 from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
 from guiderail.deployments.metrics import start_at_zero
-from guiderail.deployments.preprocessor.preparation import constrain, tokenized
-from guiderail.deployments.settings import FrontSettings
+from guiderail.deployments.preprocessor.child_process import end_idle_children, in_child
+from guiderail.deployments.preprocessor.preparation import (
+    constrain,
+    terms_of,
+    tokenized,
+    unpack_prompt,
+)
+from guiderail.deployments.settings import FrontSettings, ModelSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.conversation import Conversation, PlainPrompt
@@ -50,32 +59,44 @@ class Preprocessor:
         settings = FrontSettings.model_validate(config)
         self._grammars.compile_timeout_s = settings.grammars.compile_timeout_s
         await self._catalog.update(settings.models)
+        self._constraints.clear()  # These two would keep a removed model's tokenizer.
+        end_idle_children()
         for model in self._catalog.models:
             start_at_zero(self._loosened, model=model)
 
-    async def prepare(self, payload: bytes) -> bytes:
+    async def prepare(self, payload: bytes) -> Any:
         request = messages.prepare_requests.decode(payload)
         try:
-            return messages.encode(await self._prepare(request, len(payload)))
+            reply = await self._prepare(request)
         except RequestError as error:
-            return messages.encode(Refusal.of(error))
+            reply = messages.encode(Refusal.of(error))
+        # Ray hands an array over without a copy, and bytes with one.
+        return numpy.frombuffer(reply, "B") if request.huge else reply
 
-    async def _prepare(self, request: PrepareRequest, size: int) -> Prepared:
+    async def _prepare(self, request: PrepareRequest) -> bytes:
         family = await self._catalog.family(request.model)
-        if size < _SMALL_REQUEST_BYTES:
-            prepared = tokenized(family, request.prompt, request.context)
+        work = partial(
+            _tokenize, PickleBuffer(request.prompt), request.context, request.tokens_only
+        )
+        if request.huge:
+            settings = self._catalog.models[request.model].model_dump_json()
+            done = await in_child(partial(_with_family, work, settings))
+        elif len(request.prompt) < _SMALL_REQUEST_BYTES:
+            done = work(family)
         else:
-            prepared = await self._in_thread(tokenized, family, request.prompt, request.context)
-        constraint, quick = await self._constraint(request, family)
-        return replace(prepared, constraint=constraint, quick_grammar=quick)
+            done = await self._in_thread(work, family)
+        if isinstance(done, bytes):
+            return done
+        prepared, terms = done
+        constraint, quick = await self._constraint(request, terms, family)
+        return messages.encode(replace(prepared, constraint=constraint, quick_grammar=quick))
 
     async def _constraint(
-        self, request: PrepareRequest, family: Family
+        self, request: PrepareRequest, prompt: Conversation | PlainPrompt, family: Family
     ) -> tuple[Constraint | None, bool]:
         """Also says whether the constraint is quick to compile."""
-        prompt = request.prompt
-        has_tools = isinstance(prompt, Conversation) and bool(prompt.offered_tools)
-        if request.tokens_only or not (has_tools or prompt.answer):
+        has_tools = isinstance(prompt, Conversation) and bool(prompt.tools)
+        if not (has_tools or prompt.answer):
             return None, False
         level = self._catalog.models[request.model].tool_grammar
         refusal = None
@@ -102,14 +123,13 @@ class Preprocessor:
         raise RequestError(f"{param}: {refusal.message}", param=param, code=refusal.code)
 
     async def _build(
-        self, family: Family, prompt: Conversation | PlainPrompt, level: GrammarLevel
+        self, family: Family, terms: Conversation | PlainPrompt, level: GrammarLevel
     ) -> Constraint | None:
-        """An agent sends the same tools at every turn, so the history is left out of the key."""
-        terms = prompt.terms() if isinstance(prompt, Conversation) else prompt.answer
+        """An agent sends the same tools at every turn."""
         key = family, hashlib.blake2b(messages.encode((terms, level))).digest()
         constraint = self._constraints.get(key)
         if constraint is None:
-            constraint = await self._in_thread(constrain, family, prompt, level)
+            constraint = await self._in_thread(constrain, family, terms, level)
             if constraint and len(constraint.spec) < _KEPT_SPEC_CHARACTERS // 8:
                 self._constraints[key] = constraint
         return constraint
@@ -122,3 +142,21 @@ class Preprocessor:
             return await asyncio.to_thread(work, *arguments)
         finally:
             self._in_threads -= 1
+
+
+def _tokenize(
+    packed: PickleBuffer, context: int | None, tokens_only: bool, family: Family
+) -> bytes | tuple[Prepared, Conversation | PlainPrompt]:
+    """The whole reply, or the ids with the terms that its constraint is made from."""
+    prompt = unpack_prompt(packed)
+    prepared = tokenized(family, prompt, context)
+    return messages.encode(prepared) if tokens_only else (prepared, terms_of(prompt))
+
+
+def _with_family(work: Callable[[Family], T], settings: str) -> T:
+    return work(_family(settings))
+
+
+@lru_cache(maxsize=4)
+def _family(settings: str) -> Family:
+    return read_family(ModelSettings.model_validate_json(settings))

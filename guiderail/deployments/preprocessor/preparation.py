@@ -1,16 +1,30 @@
 """From what a client asked to what an engine takes."""
 
+import json
+from itertools import product
+
+import msgspec
+from msgspec.structs import replace
+
+from guiderail import limits
 from guiderail.deployments.messages import Prepared, pack_ids
 from guiderail.errors import RequestError, context_exceeded
-from guiderail.grammar_cache.constraint import Constraint
+from guiderail.grammar_cache.constraint import Constraint, ConstraintType
 from guiderail.parsers.answer import plain_constraint
 from guiderail.parsers.checkpoint.tokenizer_files import TooManyTokens, token_ceiling
-from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.conversation import AnswerFormat, Conversation, PlainPrompt
+from guiderail.parsers.dialects.client_json import json_text
 from guiderail.parsers.family import Family, GrammarLevel, Prompt
+from guiderail.parsers.schema.references import References
 
 # A refusal gives the exact count of a prompt that is too long by up to this many tokens.
 _COUNTED_BEYOND_CONTEXT = 1_000_000
 _IDS_AT_ONCE = 1 << 16
+_ANNOTATIONS = ("title", "description", "examples", "default", "$comment")
+
+unpack_prompt = msgspec.msgpack.Decoder[Conversation | PlainPrompt](
+    Conversation | PlainPrompt
+).decode
 
 
 def prepare(
@@ -40,6 +54,27 @@ def tokenized(family: Family, prompt: Conversation | PlainPrompt, context: int |
     if len(rendered.token_ids) >= context:
         raise context_exceeded(context, len(rendered.token_ids))
     return with_constraint(family, rendered, None)
+
+
+def terms_of(prompt: Conversation | PlainPrompt) -> Conversation | PlainPrompt:
+    """All that a grammar and a parser need. It is small if the whole prompt fits a context."""
+    answer = prompt.answer and _slimmed(prompt.answer)
+    if isinstance(prompt, PlainPrompt):
+        return PlainPrompt("", answer)
+    allowed = prompt.allowed_tools and tuple(dict.fromkeys(prompt.allowed_tools))
+    return replace(prompt.terms(), answer=answer, allowed_tools=allowed, template_kwargs="{}")
+
+
+def _slimmed(answer: AnswerFormat) -> AnswerFormat:
+    """A constraint crosses every event loop on its way to an engine, so it must not be huge."""
+    spec = answer.spec
+    if len(spec) > limits.CONSTRAINT_CHARACTERS and answer.type is ConstraintType.JSON_SCHEMA:
+        schema = json.loads(spec)
+        for subschema, keyword in product(References(schema).reached, _ANNOTATIONS):
+            subschema.pop(keyword, None)
+        spec = json_text(schema)
+    limits.enforce(len(spec), limits.CONSTRAINT_CHARACTERS, "characters", answer.param)
+    return replace(answer, spec=spec)
 
 
 def constrain(

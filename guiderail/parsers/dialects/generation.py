@@ -1,31 +1,25 @@
-"""The contract between the dialects and the one pipeline behind them."""
+"""What every dialect decodes a request into, and the events that it encodes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Generic, Literal
+
+from typing_extensions import TypeVar
 
 from guiderail.parsers.conversation import Conversation, PlainPrompt
 from guiderail.parsers.events import Event
 from guiderail.parsers.sampling import Sampling
 from guiderail.parsers.schema.validation import Misfit
 
-
-class OpaquePrompt(Protocol):
-    """A prompt that is too large to be looked into on an event loop."""
-
-    @property
-    def opening(self) -> str: ...
-
-
-AnyPrompt = Conversation | PlainPrompt | OpaquePrompt
+P = TypeVar("P", covariant=True, default=Conversation | PlainPrompt)
 
 
 @dataclass(frozen=True)
-class Generation:
+class Generation(Generic[P]):
     """A decoded request. Choice `i` continues prompt `i // n`."""
 
     model: str
-    prompts: tuple[Conversation | PlainPrompt, ...]
+    prompts: tuple[P, ...]
     sampling: Sampling
     n: int = 1
     stop: tuple[str, ...] = ()
@@ -33,25 +27,10 @@ class Generation:
     user: str | None = None
     prompt_param: str = "messages"
     """The dialect's name for the prompt, for errors about it."""
-    sealed: tuple[OpaquePrompt, ...] = ()
-    """Takes the place of `prompts` in a huge request."""
     cache_key: str | None = None
     """The request's `prompt_cache_key`, which may name its conversation."""
     with_tokens: bool = False
     """Whether each choice also gets `PromptTokens` and `TokenIds` events."""
-
-    @property
-    def all_prompts(self) -> tuple[AnyPrompt, ...]:
-        return self.prompts or self.sealed
-
-
-@dataclass(frozen=True)
-class Caller:
-    """What a request's headers say."""
-
-    request_id: str
-    session: str | None = None
-    pinned_arm: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,54 +88,3 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int
-
-
-class Run(Protocol):
-    """A generation that engines have admitted. Whoever opened it must close it."""
-
-    @property
-    def model(self) -> str:
-        """The model that serves it, which for a route is the arm."""
-
-    @property
-    def usage(self) -> Usage:
-        """So far. `prompt_tokens` is final from the start."""
-
-    async def read(self, timeout: float | None = None) -> list[Step] | None:
-        """All that has arrived; nothing after `timeout` seconds of silence; None at the end.
-
-        Raises RequestError when the run has failed for good.
-        """
-
-    def close(self) -> None:
-        """Frees the run's places in the engines. May be called twice."""
-
-
-@dataclass(frozen=True)
-class Tokenized:
-    token_ids: Sequence[int]
-    max_model_len: int | None
-    """None while the model has no replica to say it."""
-
-
-class Pipeline(Protocol):
-    """Each method raises RequestError, with status 404 for a model that is not served."""
-
-    def model_names(self) -> list[str]:
-        """Models and routes."""
-
-    async def open(self, generation: Generation, caller: Caller) -> Run:
-        """Returns once engines have admitted every choice, so a refusal precedes the headers."""
-
-    async def tokenize(self, model: str, prompt: AnyPrompt, caller: Caller) -> Tokenized: ...
-
-    async def token_bytes(
-        self, model: str, token_ids: Sequence[int], caller: Caller
-    ) -> list[bytes]:
-        """The spelling of each token."""
-
-    async def missing_models(self) -> list[str]:
-        """The models that have fewer running replicas than their `min`."""
-
-    async def status(self) -> dict[str, Any]:
-        """Load, arms and the grammar cache, over the whole cluster."""

@@ -10,7 +10,6 @@ from guiderail.parsers.dialects.chat.decoder import ChatMessage, ChatTool, decod
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.completions import TokenId
 from guiderail.parsers.dialects.fields import read_body, required
-from guiderail.parsers.dialects.generation import AnyPrompt
 
 
 class TokenizeRequest(msgspec.Struct):
@@ -43,7 +42,7 @@ class DetokenizeResponse(TypedDict):
 @dataclass(frozen=True)
 class ToTokenize:
     model: str
-    prompt: AnyPrompt
+    prompt: Conversation | PlainPrompt
     with_spellings: bool
 
 

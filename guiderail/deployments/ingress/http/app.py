@@ -3,23 +3,25 @@
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Literal, NoReturn, TypedDict, TypeVar
+from typing import Literal, NoReturn, TypedDict
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from guiderail.deployments.ingress.http.bodies import decode_body, decode_sized_body
+from guiderail.deployments.ingress.contract import Pipeline
+from guiderail.deployments.ingress.http.bodies import (
+    Packed,
+    packed,
+    receive,
+    to_detokenize,
+    to_tokenize,
+)
 from guiderail.deployments.ingress.http.gate import Gate, json_response, visitor
 from guiderail.deployments.ingress.http.keys import KeyRing
 from guiderail.deployments.ingress.http.openapi import Operation, openapi_page
 from guiderail.deployments.ingress.http.reply import Reply
 from guiderail.deployments.ingress.http.response_store import ResponseStore
-from guiderail.deployments.ingress.http.sealing import (
-    seal_decoded,
-    seal_to_detokenize,
-    seal_to_tokenize,
-)
-from guiderail.deployments.ingress.http.stored_responses import SealedRequest, StoredResponses
+from guiderail.deployments.ingress.http.stored_responses import StoredResponses
 from guiderail.deployments.ingress.http.token_replies import Spell, text_reply, tokens_reply
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
@@ -40,15 +42,9 @@ from guiderail.parsers.dialects.completions import (
 )
 from guiderail.parsers.dialects.encoding import Decoded
 from guiderail.parsers.dialects.fields import quoted, unsupported
-from guiderail.parsers.dialects.generation import Pipeline
 from guiderail.parsers.dialects.models import ModelCard, ModelList, model_card
-from guiderail.parsers.dialects.responses.decoder import (
-    ResponsesRequest,
-    read_responses_request,
-)
+from guiderail.parsers.dialects.responses.decoder import ResponsesRequest
 from guiderail.parsers.dialects.responses.encoder import ResponseObject
-
-T = TypeVar("T")
 
 
 class Health(TypedDict):
@@ -67,21 +63,16 @@ class Deleted(TypedDict):
 
 
 def create_app(
-    pipeline: Pipeline,
-    settings: Callable[[], FrontSettings],
-    *,
-    behind_serve: bool = True,
-    seals: bool = False,
+    pipeline: Pipeline, settings: Callable[[], FrontSettings], *, behind_serve: bool = True
 ) -> FastAPI:
     """Neither the pipeline nor the settings are touched before the first request.
 
-    Routes read their own bodies, so that large ones are decoded off the event loop. With `seals`,
-    huge ones are decoded in a child process, and the pipeline gets their prompts sealed.
+    Routes read their own bodies, so that large ones are decoded off the event loop.
     """
     app = FastAPI(
         openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _to_the_gate}
     )
-    operations = _Endpoints(pipeline, settings, seals).operations()
+    operations = _Endpoints(pipeline, settings).operations()
     page = cache(partial(openapi_page, operations))
 
     async def openapi(request: Request) -> Response:
@@ -98,13 +89,14 @@ async def _to_the_gate(request: Request, error: Exception) -> NoReturn:
     raise error
 
 
+async def _decode(request: Request, decode: Callable[[Json], Decoded]) -> Packed:
+    return await (await receive(request)).decode(partial(packed, decode))
+
+
 class _Endpoints:
-    def __init__(
-        self, pipeline: Pipeline, settings: Callable[[], FrontSettings], seals: bool
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, settings: Callable[[], FrontSettings]) -> None:
         self._pipeline = pipeline
         self._settings = settings
-        self._seals = seals
         self._store = ResponseStore(settings)
         self._created = int(time.time())
 
@@ -136,13 +128,11 @@ class _Endpoints:
 
     async def chat(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Chat Completions API."""
-        return self._reply(request, await self._decode(request, decode_chat, seal_decoded))
+        return self._reply(request, await _decode(request, decode_chat))
 
     async def respond(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Responses API."""
-        seal = SealedRequest.of if self._seals else None
-        sent, size = await decode_sized_body(request, read_responses_request, seal)
-        return self._reply(request, await self._stored(request).decode(sent, size))
+        return self._reply(request, await self._stored(request).decode(await receive(request)))
 
     async def get_response(self, request: Request) -> Response:
         """A response that this API key stored."""
@@ -159,37 +149,33 @@ class _Endpoints:
 
     async def message(self, request: Request) -> Response:
         """The next turn of a conversation, in Anthropic's Messages API."""
-        return self._reply(
-            request, await self._decode(request, decode_message_to_answer, seal_decoded)
-        )
+        return self._reply(request, await _decode(request, decode_message_to_answer))
 
     async def count_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Messages request gives."""
-        generation = (await self._decode(request, decode_messages, seal_decoded)).generation
+        generation = (await _decode(request, decode_messages)).generation
         caller = visitor(request.scope).caller
-        tokenized = await self._pipeline.tokenize(
-            generation.model, generation.all_prompts[0], caller
-        )
+        tokenized = await self._pipeline.tokenize(generation.model, generation.prompts[0], caller)
         return json_response(TokenCount(input_tokens=len(tokenized.token_ids)))
 
     async def complete(self, request: Request) -> Response:
         """Goes on from text or token ids."""
-        return self._reply(request, await self._decode(request, decode_completion, seal_decoded))
+        return self._reply(request, await _decode(request, decode_completion))
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a text, or of the prompt that a chat request gives."""
         served, caller = self._pipeline.model_names(), visitor(request.scope).caller
-        decode = partial(tokenizing.decode_tokenize, served=served)
-        asked = await self._decode(request, decode, seal_to_tokenize)
-        tokenized = await self._pipeline.tokenize(asked.model, asked.prompt, caller)
-        spell = self._spell(request, asked.model) if asked.with_spellings else None
+        body = await receive(request)
+        model, prompt, spelled = await body.decode(partial(to_tokenize, served))
+        tokenized = await self._pipeline.tokenize(model, prompt, caller)
+        spell = self._spell(request, model) if spelled else None
         return await tokens_reply(tokenized, spell)
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
-        asked = await self._decode(request, tokenizing.decode_detokenize, seal_to_detokenize)
-        model = tokenizing.model_or_only(asked.model, self._pipeline.model_names())
-        return await text_reply(asked.tokens, self._spell(request, model))
+        model, token_ids = await (await receive(request)).decode(to_detokenize)
+        model = tokenizing.model_or_only(model, self._pipeline.model_names())
+        return await text_reply(token_ids, self._spell(request, model))
 
     async def list_models(self, request: Request) -> Response:
         """The models and routes that a request may name."""
@@ -218,18 +204,13 @@ class _Endpoints:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
 
-    async def _decode(
-        self, request: Request, decode: Callable[[Json], T], seal: Callable[[T], T]
-    ) -> T:
-        return await decode_body(request, decode, seal if self._seals else None)
-
     def _spell(self, request: Request, model: str) -> Spell:
         caller = visitor(request.scope).caller
         return lambda token_ids: self._pipeline.token_bytes(model, token_ids, caller)
 
     def _stored(self, request: Request) -> StoredResponses:
-        return StoredResponses(self._store, visitor(request.scope).owner, self._seals)
+        return StoredResponses(self._store, visitor(request.scope).owner)
 
-    def _reply(self, request: Request, decoded: Decoded) -> Response:
+    def _reply(self, request: Request, asked: Packed) -> Response:
         caller = visitor(request.scope).caller
-        return Reply(self._pipeline, decoded, caller, self._settings().slow_reader_timeout_s)
+        return Reply(self._pipeline, asked, caller, self._settings().slow_reader_timeout_s)

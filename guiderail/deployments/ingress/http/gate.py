@@ -10,11 +10,11 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from guiderail.deployments.ingress.contract import Caller
 from guiderail.deployments.ingress.http.keys import ANONYMOUS, KeyRing
 from guiderail.errors import ENGINES_LOST, RequestError
 from guiderail.parsers.dialects.encoding import to_json
 from guiderail.parsers.dialects.error_shapes import anthropic_error, openai_error
-from guiderail.parsers.dialects.generation import Caller
 
 logger = logging.getLogger(__name__)
 

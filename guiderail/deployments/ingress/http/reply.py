@@ -8,15 +8,15 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from guiderail.deployments.ingress.http.bodies import by_size
+from guiderail.deployments.ingress.contract import Caller, Pipeline, Run
+from guiderail.deployments.ingress.http.bodies import Packed, by_size
 from guiderail.deployments.ingress.http.gate import (
     ARM_HEADER,
     CLIENT_GONE,
     as_request_error,
     json_response,
 )
-from guiderail.parsers.dialects.encoding import Decoded, Encoder
-from guiderail.parsers.dialects.generation import Caller, Pipeline, Run
+from guiderail.parsers.dialects.encoding import Encoder
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +34,11 @@ class Reply(Response):
     """A stream costs one extra task and one timer, however many tokens it has."""
 
     def __init__(
-        self, pipeline: Pipeline, decoded: Decoded, caller: Caller, slow_reader_timeout_s: float
+        self, pipeline: Pipeline, packed: Packed, caller: Caller, slow_reader_timeout_s: float
     ) -> None:
         super().__init__()
         self._pipeline = pipeline
-        self._decoded = decoded
+        self._packed = packed
         self._caller = caller
         self._patience_s = slow_reader_timeout_s
         self._loop = asyncio.get_running_loop()
@@ -71,10 +71,10 @@ class Reply(Response):
 
     async def _run(self, send: Send) -> Response | bytes:
         """Returns what is left to send once the run is closed."""
-        run = await self._pipeline.open(self._decoded.generation, self._caller)
+        run = await self._pipeline.open(self._packed.generation, self._caller)
         try:
-            encoder = self._decoded.encoder(run)
-            if self._decoded.stream:
+            encoder = self._packed.encoder(run)
+            if self._packed.stream:
                 return await self._stream(run, encoder, send)
             return await self._whole(run, encoder)
         finally:
@@ -84,7 +84,7 @@ class Reply(Response):
         while (steps := await run.read()) is not None:
             encoder.absorb(steps)
         await encoder.commit()
-        logprobs = self._decoded.generation.sampling.logprobs
+        logprobs = self._packed.generation.sampling.logprobs
         per_token = 0 if logprobs is None else (logprobs + 1) * _BYTES_A_LOGPROB
         size = run.usage.completion_tokens * per_token
         response = await by_size(size, lambda: json_response(encoder.whole()))

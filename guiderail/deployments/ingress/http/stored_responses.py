@@ -4,6 +4,7 @@ A record holds the whole conversation, so continuing it takes one read, and outl
 of the responses before it.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -12,21 +13,13 @@ import msgspec
 import zstandard
 
 from guiderail import limits
-from guiderail.deployments.ingress.child import Sealed, in_child
-from guiderail.deployments.ingress.http.bodies import HUGE_BYTES, by_size
-from guiderail.deployments.ingress.http.response_store import Field, Record, ResponseStore
-from guiderail.deployments.ingress.http.sealing import seal_decoded, short
+from guiderail.deployments.ingress.http.bodies import Body, Packed, by_size, pack, short
+from guiderail.deployments.ingress.http.response_store import Record, ResponseStore
 from guiderail.errors import RequestError
-from guiderail.parsers.dialects.encoding import Decoded, to_json
-from guiderail.parsers.dialects.fields import quoted, read, required
-from guiderail.parsers.dialects.responses.decoder import (
-    ResponsesRequest,
-    decode_responses,
-)
-from guiderail.parsers.dialects.responses.encoder import (
-    ResponseObject,
-    response_holding,
-)
+from guiderail.parsers.dialects.encoding import to_json
+from guiderail.parsers.dialects.fields import quoted, required
+from guiderail.parsers.dialects.responses.decoder import decode_responses, read_responses_request
+from guiderail.parsers.dialects.responses.encoder import ResponseObject, response_holding
 from guiderail.parsers.dialects.responses.items import InputItem
 
 T = TypeVar("T")
@@ -38,21 +31,17 @@ class _Output(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class SealedRequest:
-    """A huge request, with the ids of the stored responses that it leans on."""
+class _Needs:
+    """The stored responses that a request leans on."""
 
-    request: Sealed[ResponsesRequest]
     previous: str | None
-    referred: list[str]
-
-    @classmethod
-    def of(cls, request: ResponsesRequest) -> "SealedRequest":
-        return cls(Sealed(request), *_leans_on(request))
+    referred: Counter[str]
+    """Each with how many of its items are referred to."""
 
 
 @dataclass(frozen=True)
 class _Fetched:
-    """What a request leans on, still packed."""
+    """What a request needs, still packed."""
 
     history: bytes | None
     responses: list[bytes]
@@ -61,28 +50,20 @@ class _Fetched:
 
 
 class StoredResponses:
-    """Serves one request."""
-
-    def __init__(self, store: ResponseStore, owner: str, seals: bool = False) -> None:
+    def __init__(self, store: ResponseStore, owner: str) -> None:
         self._store = store
         self._owner = owner
-        self._seals = seals
-        self._size = 0
 
-    async def decode(self, request: ResponsesRequest | SealedRequest, body_size: int) -> Decoded:
-        self._size = body_size
-        if isinstance(request, SealedRequest):
-            fetched = await self._fetch_all(request.previous, request.referred)
-            return await self._decode_huge(request.request, fetched)
-        fetched = await self._fetch_all(*_leans_on(request))
-        if self._seals and fetched.size > HUGE_BYTES:
-            return await self._decode_huge(request, fetched)
-        history, items, self._size = await by_size(fetched.size, partial(_expand, request, fetched))
-        if self._seals and self._size > HUGE_BYTES:
-            return await self._decode_huge(request, fetched)
-        request.input = items
-        save = partial(self._save, [*history, *items])
-        return await by_size(self._size, partial(decode_responses, request, history, save))
+    async def decode(self, body: Body) -> Packed:
+        done = await body.decode(partial(_decode, None))
+        if isinstance(done, _Needs):
+            fetched, most = await self._fetch_all(done, body.size)
+            body = replace(body, size=most)
+            done = await body.decode(partial(_decode, fetched))
+        assert not isinstance(done, _Needs)
+        packed, items = done
+        save = items and partial(self._save, items, body.size)
+        return replace(packed, encoder=partial(packed.encoder, save=save))
 
     async def fetch(self, response_id: str) -> bytes:
         packed = await self._store.get(self._owner, response_id, "response")
@@ -95,84 +76,63 @@ class StoredResponses:
         if not await self._store.delete(self._owner, response_id):
             raise _not_found("response", response_id, None, 404)
 
-    async def _fetch_all(self, previous: str | None, referred: list[str]) -> _Fetched:
-        history = await self._load(previous, "items") if previous else None
-        if previous and history is None:
-            raise _not_found("previous_response", previous, "previous_response_id", 400)
-        responses = []
-        for response_id in referred:
-            if (packed := await self._load(response_id, "response")) is None:
-                break  # `_expand` names the item.
+    async def _fetch_all(self, needs: _Needs, size: int) -> tuple[_Fetched, int]:
+        """Also gives the most that the request can grow to, since references may repeat."""
+        history, responses, repeats = None, [], 0
+        if needs.previous:
+            history = await self._store.get(self._owner, needs.previous, "items")
+            if history is None:
+                raise _not_found("previous_response", needs.previous, "previous_response_id", 400)
+            size = _grown(size, zstandard.frame_content_size(history))
+        for response_id, count in needs.referred.items():
+            if (packed := await self._store.get(self._owner, response_id, "response")) is None:
+                break  # `_decode` names the item.
             responses.append(packed)
-        return _Fetched(history, responses, self._size)
+            size = _grown(size, more := zstandard.frame_content_size(packed))
+            repeats += count * more
+        return _Fetched(history, responses, size), size + repeats
 
-    async def _load(self, response_id: str, field: Field) -> bytes | None:
-        packed = await self._store.get(self._owner, response_id, field)
-        if packed is not None:
-            self._size = _grown(self._size, zstandard.frame_content_size(packed))
-        return packed
-
-    async def _decode_huge(
-        self, request: ResponsesRequest | Sealed[ResponsesRequest], fetched: _Fetched
-    ) -> Decoded:
-        decoded, to_save = await in_child(_decode_sealed, request, fetched)
-        encoder: Any = decoded.encoder
-        save = to_save and partial(self._save, to_save)
-        return replace(decoded, encoder=partial(encoder, save=save))
-
-    async def _save(self, earlier: Items | Sealed[Items], response: ResponseObject) -> bool:
-        make = partial(_record, earlier, response)
+    async def _save(self, earlier: bytes, size: int, response: ResponseObject) -> bool:
         try:
-            record = await (
-                in_child(make) if isinstance(earlier, Sealed) else by_size(self._size, make)
-            )
+            record = await by_size(size, partial(_record, earlier, response))
             await self._store.put(self._owner, response["id"], record)
-        except (RequestError, ChildProcessError):
+        except RequestError:
             return False
         return True
 
 
-def _leans_on(request: ResponsesRequest) -> tuple[str | None, list[str]]:
-    """The previous response, and those that hold the items that it refers to."""
-    references = (item.id for item in request.items if item.kind == "item_reference" and item.id)
-    previous = request.previous_response_id
-    referred = dict.fromkeys(filter(None, map(response_holding, references)))
-    return previous and short(previous), list(referred)
-
-
-def _expand(request: ResponsesRequest, fetched: _Fetched) -> tuple[Items, Items, int]:
-    """The history, the input with each reference replaced by its item, and the size of it all."""
+def _decode(fetched: _Fetched | None, body: Body) -> _Needs | tuple[Packed, bytes | None]:
+    """Also gives the items to store with the response, if it is to be stored."""
+    request = read_responses_request(body.json())
+    items, previous = request.items, request.previous_response_id
+    references = {at: item for at, item in enumerate(items) if item.kind == "item_reference"}
+    if fetched is None and (previous or references):
+        holders = (response_holding(item.id or "") for item in references.values())
+        return _Needs(previous and short(previous), Counter(filter(None, holders)))
+    fetched = fetched or _Fetched(None, [], body.size)
     history = _unpack(fetched.history, Items) if fetched.history else []
-    outputs = (_unpack(packed, _Output).output for packed in fetched.responses)
-    known = {item.id: item for output in outputs for item in output}
-    items, size = list(request.items), fetched.size
-    for index, item in enumerate(items):
-        if item.kind == "item_reference":
-            param = f"input[{index}].id"
-            item_id = required(item.id, param)
-            if item_id not in known:
-                raise _not_found("item", item_id, param, 400)
-            items[index] = known[item_id]
-            size = _grown(size, len(to_json(known[item_id])))
-    return history, items, size
-
-
-def _decode_sealed(
-    sent: ResponsesRequest | Sealed[ResponsesRequest], fetched: _Fetched
-) -> tuple[Decoded, Sealed[Items] | None]:
-    """Also returns the items to store with the response, if it is to be stored."""
-    request = sent.open() if isinstance(sent, Sealed) else sent
-    history, items, _ = _expand(request, fetched)
+    known = {item.id: item for one in fetched.responses for item in _unpack(one, _Output).output}
+    size = fetched.size
+    for index, reference in references.items():
+        param = f"input[{index}].id"
+        if (item_id := required(reference.id, param)) not in known:
+            raise _not_found("item", item_id, param, 400)
+        items[index] = known[item_id]
+        size = _grown(size, len(to_json(known[item_id])))
     request.input = items
     if request.metadata:  # It is only echoed, which as text costs no more than a copy.
         request.metadata = cast(Any, msgspec.Raw(to_json(request.metadata)))
-    decoded = seal_decoded(decode_responses(request, history))
-    return decoded, None if request.store is False else Sealed([*history, *items])
+    packed = pack(decode_responses(request, history), body.huge)
+    return packed, None if request.store is False else to_json([*history, *items])
 
 
-def _record(earlier: Items | Sealed[Items], response: ResponseObject) -> Record:
-    items = earlier.open() if isinstance(earlier, Sealed) else earlier
-    return {"response": _pack(response), "items": _pack([*items, *read(response["output"], Items)])}
+def _record(earlier: bytes, response: ResponseObject) -> Record:
+    """The two lists are joined as text, which other threads need not wait for."""
+    later = to_json(response["output"])
+    comma = b"," if earlier != b"[]" != later else b""
+    packer = zstandard.ZstdCompressor(1).compressobj(len(earlier) + len(comma) + len(later) - 2)
+    pieces = packer.compress(memoryview(earlier)[:-1]), packer.compress(comma + later[1:])
+    return {"response": _pack(response), "items": b"".join([*pieces, packer.flush()])}
 
 
 def _grown(size: int, more: int) -> int:

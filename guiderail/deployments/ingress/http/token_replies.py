@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from starlette.responses import Response, StreamingResponse
 
+from guiderail.deployments.ingress.contract import Tokenized
 from guiderail.parsers.dialects.encoding import to_json
-from guiderail.parsers.dialects.generation import Tokenized
 
 Spell = Callable[[Sequence[int]], Awaitable[list[bytes]]]
 

@@ -8,10 +8,10 @@ import threading
 import pytest
 
 from guiderail import limits
+from guiderail.deployments.ingress.contract import Caller
 from guiderail.deployments.ingress.http import app, keys, reply
 from guiderail.deployments.settings import API_KEYS_VARIABLE
 from guiderail.errors import RequestError
-from guiderail.parsers.dialects.generation import Caller
 from tests.support.replayed_api import HELLO, refusal
 from tests.support.sse import documents
 

@@ -1,26 +1,35 @@
 """A huge request is worked on in a child process, and must come out as a small one does."""
 
 import asyncio
+import gc
 import json
 import os
 import select
 import threading
+import weakref
+from functools import partial
 
+import msgspec
 import pytest
+import ray
 
 from guiderail import limits
-from guiderail.deployments.ingress import child
-from guiderail.deployments.ingress.child import in_child
-from guiderail.deployments.ingress.http import bodies, stored_responses, token_replies
+from guiderail.deployments import messages
+from guiderail.deployments.catalog import Catalog
+from guiderail.deployments.ingress.http import bodies, token_replies
+from guiderail.deployments.ingress.prompts import Prompts
 from guiderail.deployments.ingress.routing.arms import opening
-from guiderail.deployments.ingress.sealed_prompt import ModelFiles, SealedPrompt
-from guiderail.deployments.preprocessor.preparation import constrain, prepare
-from guiderail.errors import RequestError
+from guiderail.deployments.preprocessor import child_process, deployment
+from guiderail.deployments.preprocessor.child_process import in_child
+from guiderail.deployments.preprocessor.preparation import prepare, terms_of, unpack_prompt
+from guiderail.errors import NOT_LOADED, RequestError
+from guiderail.parsers.conversation import Conversation, PlainPrompt
 from guiderail.parsers.dialects.chat.decoder import decode_chat
+from guiderail.parsers.dialects.responses.toolbox import Toolbox
 from tests.support.model_files import family_of
 from tests.support.replayed_api import FOLDERS, HELLO, refusal
 
-HUGE = {"padding": "x" * bodies.HUGE_BYTES}
+HUGE = {"padding": "x" * limits.HUGE_BYTES}
 MANY_VALUES = {"padding": [0] * 250_000}
 CLOCK = {"type": "function", "function": {"name": "clock", "parameters": {"type": "object"}}}
 
@@ -30,11 +39,11 @@ def jobs(monkeypatch):
     """The work that went to a child."""
     sent = []
 
-    def noted(work, *arguments):
+    def noted(work):
         sent.append(work)
-        return in_child(work, *arguments)
+        return in_child(work)
 
-    for module in (bodies, stored_responses):
+    for module in (bodies, deployment):
         monkeypatch.setattr(module, "in_child", noted)
     return sent
 
@@ -99,42 +108,157 @@ async def test_a_huge_response_is_stored_and_continued(api, jobs):
 
 async def test_a_small_request_that_leans_on_a_huge_history_goes_to_a_child(api, jobs, monkeypatch):
     first = (await api.responses(input="Ebb " * 500)).json()
-    monkeypatch.setattr(stored_responses, "HUGE_BYTES", 1000)
+    monkeypatch.setattr(limits, "HUGE_BYTES", 1000)
     assert not jobs
     assert (await api.responses(previous_response_id=first["id"])).status_code == 200
     assert jobs
     assert [m.role for m in api.pipeline.conversation.messages] == ["user", "assistant", "user"]
 
 
+async def test_references_that_repeat_are_weighed_and_limited(api, jobs, monkeypatch):
+    api.pipeline.output = "Ebb " * 500
+    item = (await api.responses()).json()["output"][0]
+    references = [{"type": "item_reference", "id": item["id"]}] * 20
+    monkeypatch.setattr(limits, "BODY_BYTES", 20_000)
+    assert refusal(await api.responses(input=references)) == "input"
+    assert not jobs
+    monkeypatch.setattr(limits, "HUGE_BYTES", 10_000)
+    assert (await api.responses(input=references[:6])).is_success
+    assert jobs
+
+
+async def test_a_huge_echo_is_not_rebuilt_for_a_request_that_is_refused(api, monkeypatch):
+    rebuilt = []
+    api.pipeline.refusal = RequestError("Too long")
+    monkeypatch.setattr(Toolbox, "__setstate__", rebuilt.append, raising=False)
+    assert (await api.responses(instructions=HUGE["padding"])).status_code == 400
+    assert not rebuilt
+
+
+async def test_prompts_that_each_carry_a_constraint_are_limited_together(api, monkeypatch):
+    monkeypatch.setattr(limits, "BYTES_OF_ALL_CHOICES", 10_000)
+    ask = partial(api.post, "/v1/completions", regex="a" * 1000)
+    assert (await ask(prompt=["Ebb"] * 9)).is_success
+    assert refusal(await ask(prompt=["Ebb"] * 11)) == "prompt"
+
+
+def test_terms_leave_out_what_may_be_huge_in_a_prompt_that_fits(monkeypatch):
+    def terms(**fields):
+        return terms_of(
+            decode_chat({"model": "m", "messages": HELLO} | fields).generation.prompts[0]
+        )
+
+    monkeypatch.setattr(limits, "CONSTRAINT_CHARACTERS", 100)
+    long = "x" * 200
+    assert terms(json_schema={"type": "null", "title": long}) == terms(json_schema={"type": "null"})
+    assert terms(chat_template_kwargs={"unused": long}) == terms()
+    repeated = {"type": "allowed_tools", "tools": [CLOCK] * 9}
+    assert terms(tools=[CLOCK], tool_choice=repeated).allowed_tools == ("clock",)
+    with pytest.raises(RequestError, match="regex is over the limit of 100 characters"):
+        terms(regex=long)
+
+
 async def test_a_refusal_does_not_bring_a_huge_value_back(api):
     response = await api.chat(model=HUGE["padding"], chat_template_kwargs={})
     assert refusal(response, 404) == "model"
+    assert len(api.pipeline.generation.model) == limits.NAME_CHARACTERS
     with pytest.raises(RequestError) as refused:
-        await in_child(limits.enforce, 2, 1, HUGE["padding"], "tools")
+        await in_child(partial(limits.enforce, 2, 1, HUGE["padding"], "tools"))
     assert (refused.value.param, refused.value.code) == ("tools", "limit_exceeded")
     assert len(refused.value.message) <= 2000
 
 
 async def test_a_child_that_dies_fails_its_own_job_only():
     with pytest.raises(ChildProcessError, match="died"):
-        await in_child(os._exit, 1)
+        await in_child(partial(os._exit, 1))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        await in_child(divmod, 1, 0)
+        await in_child(partial(divmod, 1, 0))
     assert await in_child(os.getppid) == os.getpid()
 
 
-@pytest.mark.parametrize("name", FOLDERS)
-async def test_a_sealed_prompt_has_the_ids_grammar_and_arm_of_the_open_one(name):
-    family = family_of(FOLDERS[name]())
-    messages = [{"role": "system", "content": "Be brief.", "tools": [CLOCK]}, *HELLO]
-    body = {"model": name, "messages": messages, "regex": "ebb|flow"}
-    (prompt,) = decode_chat(body).generation.prompts
-    sealed, whole = SealedPrompt.of(prompt), prepare(family, prompt)
-    files = ModelFiles(str(FOLDERS[name]()), None, whole.table_digest)
+class LocalPreprocessor:
+    """A handle to a preprocessor in this process, to which every grammar is good."""
 
-    assert (await in_child(sealed.tokenized, files, 8192)).prompt == whole.prompt
-    assert constrain(family, await in_child(sealed.stand_in), "full") == whole.constraint
-    assert sealed.opening == opening(prompt)
+    deployment_name = "Preprocessor"
+
+    async def start(self, name, context):
+        self.replica = deployment.Preprocessor(None)
+        self.replica._grammars = self
+        await self.replica.reconfigure({"models": {name: {"source": str(FOLDERS[name]())}}})
+        prompts = Prompts(self, Catalog(), lambda model: asyncio.sleep(0, context))
+        prompts.compile_timeout_s = 30
+        return prompts
+
+    async def ensure(self, *grammar):
+        return False
+
+    def options(self, **options):
+        return self
+
+    def remote(self, payload):
+        self.payload = payload
+        return asyncio.create_task(self.replica.prepare(payload))
+
+
+@pytest.fixture
+def preprocessor(monkeypatch):
+    monkeypatch.setattr(ray, "put", lambda value: value)
+    return LocalPreprocessor()
+
+
+@pytest.mark.parametrize("huge", [False, True])
+@pytest.mark.parametrize("name", FOLDERS)
+async def test_a_packed_prompt_has_the_ids_grammar_and_arm_of_the_open_one(
+    preprocessor, jobs, name, huge
+):
+    turns = [{"role": "system", "content": "Be brief.", "tools": [CLOCK]}, *HELLO]
+    decoded = decode_chat({"model": name, "messages": turns, "regex": "ebb|flow"})
+    (prompt,), (packed,) = decoded.generation.prompts, bodies.pack(decoded, huge).generation.prompts
+    whole, prompts = (
+        prepare(family_of(FOLDERS[name]()), prompt),
+        await preprocessor.start(name, 8192),
+    )
+
+    assert await prompts.terms_and_ids("r", name, packed) == (prompt.terms(), whole)
+    assert list(await prompts.token_ids("r", name, packed)) == messages.unpack_ids(whole.prompt)
+    assert packed.opening == opening(prompt)
+    assert len(jobs) == (2 if huge else 0)
+
+
+@pytest.mark.parametrize(("context", "code"), [(3, "context_length_exceeded"), (None, NOT_LOADED)])
+async def test_a_huge_prompt_goes_no_further_until_it_is_known_to_fit(preprocessor, context, code):
+    decoded = decode_chat({"model": "glm47", "messages": HELLO})
+    (packed,) = bodies.pack(decoded, huge=True).generation.prompts
+    with pytest.raises(RequestError) as refused:
+        await (await preprocessor.start("glm47", context)).terms_and_ids("r", "glm47", packed)
+    assert refused.value.code == code
+
+
+async def test_a_new_config_frees_what_holds_a_tokenizer(preprocessor):
+    decoded = decode_chat({"model": "glm47", "messages": HELLO, "tools": [CLOCK]})
+    (packed,) = bodies.pack(decoded, huge=True).generation.prompts
+    await (await preprocessor.start("glm47", 8192)).terms_and_ids("r", "glm47", packed)
+    family = weakref.ref(await preprocessor.replica._catalog.family("glm47"))
+    child = await in_child(os.getpid)
+    await preprocessor.replica.reconfigure({"models": {}})
+    assert await in_child(os.getpid) != child
+    gc.collect()
+    assert family() is None
+
+
+async def test_a_preprocessor_of_the_last_release_reads_what_is_sent(api, preprocessor):
+    class Released(msgspec.Struct, array_like=True):
+        request_id: str
+        model: str
+        prompt: Conversation | PlainPrompt
+        tokens_only: bool = False
+        context: int | None = None
+
+    await api.chat(**HUGE)
+    (packed,) = api.pipeline.packed
+    await (await preprocessor.start("glm47", 8192)).terms_and_ids("r", "glm47", packed)
+    read = msgspec.msgpack.decode(preprocessor.payload, type=Released)
+    assert read == Released("r", "glm47", unpack_prompt(packed.whole), False, 8192)
 
 
 @pytest.mark.parametrize("slice_ids", [1, 3, 8192])
@@ -157,7 +281,7 @@ async def test_token_replies_are_the_same_in_any_slices(api, monkeypatch, slice_
 
 
 async def test_huge_requests_queue_within_a_bound(api, monkeypatch, tmp_path):
-    monkeypatch.setattr(child, "_places", threading.Semaphore(1))
+    monkeypatch.setattr(child_process, "_places", threading.Semaphore(1))
     os.mkfifo(gate := tmp_path / "gate")
     busy = asyncio.create_task(in_child(gate.read_text))
     await asyncio.sleep(0)
@@ -176,4 +300,4 @@ async def test_a_caller_that_leaves_takes_its_child_with_it(tmp_path):
         closed = select.poll()
         closed.register(writer, select.POLLERR)
         assert await asyncio.to_thread(closed.poll, 30_000)
-    assert await asyncio.gather(in_child(abs, -1), in_child(abs, -2)) == [1, 2]
+    assert await asyncio.gather(in_child(partial(abs, -1)), in_child(partial(abs, -2))) == [1, 2]

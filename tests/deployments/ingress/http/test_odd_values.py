@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from guiderail.deployments.messages import PrepareRequest, encode, prepare_requests
+from guiderail.deployments.messages import encode
+from guiderail.deployments.preprocessor.preparation import unpack_prompt
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.anthropic.decoder import decode_message_to_answer
 from guiderail.parsers.dialects.chat.decoder import decode_chat
@@ -138,6 +139,5 @@ def test_a_request_is_refused_by_name_or_can_travel(decode, body):
             assert error.param, variant
             to_json(openai_error(error))
         else:
-            request = PrepareRequest("1", generation.model, generation.prompts[0])
-            assert prepare_requests.decode(encode(request)) == request
+            assert unpack_prompt(encode(generation.prompts[0])) == generation.prompts[0]
             encode((generation.sampling, generation.stop, generation.user))

@@ -1,7 +1,7 @@
 """Child processes for work on a huge request, which on a thread would still pause every stream.
 
-One copy of a 127 MiB string holds the interpreter for 0.1 s, and decoding makes many. So the
-ingress holds a huge value only as sealed bytes, which pass through a pipe without that lock.
+One copy of a 127 MiB string holds the interpreter for 0.1 s, and decoding makes many. Bytes pass
+through a pipe without that lock.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar, TypeVarTuple
+from typing import IO, Any, TypeVar
 
 import psutil
 
@@ -24,11 +24,10 @@ from guiderail import limits
 from guiderail.errors import RequestError
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 # With two, one client's minutes of token counting keep no other huge request waiting.
 _threads = ThreadPoolExecutor(2, "huge-requests")
-_of_thread = threading.local()
+_idle: list[subprocess.Popen[bytes]] = []
 # Each holds up to a whole body in memory.
 _places = threading.Semaphore(32)
 
@@ -37,21 +36,12 @@ _NICENESS = 5
 _MESSAGE_CHARACTERS = 2000
 
 
-class Sealed(Generic[T]):
-    def __init__(self, value: T) -> None:
-        self._pickled = _dumps(value)
-
-    def open(self) -> T:
-        value: T = pickle.loads(self._pickled)
-        return value
-
-
-async def in_child(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+async def in_child(work: Callable[[], T]) -> T:
     """Returns or raises what `work` does. All that passes, `work` included, is pickled."""
     if not _places.acquire(blocking=False):
         raise RequestError("Too many huge requests are waiting", code="overloaded", status=429)
     at_work: list[subprocess.Popen[bytes]] = []
-    exchange = _threads.submit(_exchange, (work, arguments), at_work)
+    exchange = _threads.submit(_exchange, work, at_work)
     exchange.add_done_callback(lambda _: _places.release())
     try:
         succeeded, result = await asyncio.wrap_future(exchange)
@@ -65,8 +55,22 @@ async def in_child(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T
     return value
 
 
-def _dumps(value: object) -> bytes:
-    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+def end_idle_children() -> None:
+    while child := _idle_child():
+        _threads.submit(_end, child)
+
+
+def _idle_child() -> subprocess.Popen[bytes] | None:
+    with suppress(IndexError):
+        while (child := _idle.pop()).poll() is not None:
+            _end(child)
+        return child
+    return None
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    with suppress(BrokenPipeError), child:
+        child.kill()
 
 
 def _send(value: object, pipe: IO[bytes]) -> None:
@@ -79,14 +83,12 @@ def _exchange(job: object, at_work: list[subprocess.Popen[bytes]]) -> Any:
 
     Whoever takes it out of `at_work` decides its fate, so a caller that leaves can kill it.
     """
-    child = getattr(_of_thread, "child", None)
-    if child is None or child.poll() is not None:
-        child = _of_thread.child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
+    child = _idle_child() or subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
     assert child.stdin
     assert child.stdout
     keep = False
@@ -100,14 +102,12 @@ def _exchange(job: object, at_work: list[subprocess.Popen[bytes]]) -> Any:
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise ChildProcessError("The child process died, perhaps for want of memory") from error
     finally:
-        if not keep:
-            with suppress(BrokenPipeError), child:
-                child.kill()
+        (_idle.append if keep else _end)(child)
 
 
-def _outcome(work: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
+def _outcome(work: Callable[[], Any]) -> tuple[bool, Any]:
     try:
-        return True, work(*arguments)
+        return True, work()
     except RequestError as error:  # It may quote a huge value.
         message, param = error.message[:_MESSAGE_CHARACTERS], error.param
         param = param and param[:_MESSAGE_CHARACTERS]
@@ -125,7 +125,7 @@ def _serve() -> None:
     gc.disable()  # It would walk a body's millions of values again and again.
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while True:
-            _send(_outcome(*pickle.load(sys.stdin.buffer)), replies)
+            _send(_outcome(pickle.load(sys.stdin.buffer)), replies)
             gc.collect()
 
 

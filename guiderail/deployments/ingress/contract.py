@@ -1,0 +1,75 @@
+"""The contract between the HTTP routes and the one pipeline behind them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from guiderail.parsers.dialects.encoding import Source
+from guiderail.parsers.dialects.generation import Generation, Step
+
+
+@dataclass(frozen=True)
+class PackedPrompt:
+    """A prompt as msgpack, so that the ingress can pass it on without looking into it."""
+
+    whole: bytes
+    terms: bytes
+    """What a parser needs. It is small once the whole is known to fit a context."""
+    opening: str
+    huge: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.whole)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What a request's headers say."""
+
+    request_id: str
+    session: str | None = None
+    pinned_arm: str | None = None
+
+
+class Run(Source, Protocol):
+    """A generation that engines have admitted. Whoever opened it must close it."""
+
+    async def read(self, timeout: float | None = None) -> list[Step] | None:
+        """All that has arrived; nothing after `timeout` seconds of silence; None at the end.
+
+        Raises RequestError when the run has failed for good.
+        """
+
+    def close(self) -> None:
+        """Frees the run's places in the engines. May be called twice."""
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    token_ids: Sequence[int]
+    max_model_len: int | None
+    """None while the model has no replica to say it."""
+
+
+class Pipeline(Protocol):
+    """Each method raises RequestError, with status 404 for a model that is not served."""
+
+    def model_names(self) -> list[str]:
+        """Models and routes."""
+
+    async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> Run:
+        """Returns once engines have admitted every choice, so a refusal precedes the headers."""
+
+    async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized: ...
+
+    async def token_bytes(
+        self, model: str, token_ids: Sequence[int], caller: Caller
+    ) -> list[bytes]:
+        """The spelling of each token."""
+
+    async def missing_models(self) -> list[str]:
+        """The models that have fewer running replicas than their `min`."""
+
+    async def status(self) -> dict[str, Any]:
+        """Load, arms and the grammar cache, over the whole cluster."""
