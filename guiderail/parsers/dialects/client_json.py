@@ -7,6 +7,7 @@ the interpreter to the event loop. One string or one flat list is still read in 
 
 import json
 import math
+import re
 from array import array
 from itertools import accumulate
 from typing import Any, NoReturn
@@ -19,16 +20,19 @@ Json = dict[str, Any]
 _SLICE_BYTES = 1 << 17
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+# An odd run of backslashes, and then a whole pair or half of one.
+_SURROGATE = re.compile(
+    r"\\(?<!\\\\)(?:\\\\)*+u(?i:d[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(d[89a-f][\da-f]{2}))", re.A
+)
 
 
 def parse_json(raw: bytes, param: str | None = None) -> Any:
     _enforce_shape(raw, param)
     try:
-        value = _decoder.decode(raw.decode("utf-8-sig"))
+        return _decoder.decode(mend_escapes(raw.decode("utf-8-sig")))
     except ValueError as error:
         message = f"{param or 'The request body'} is not valid JSON: {error}"
         raise RequestError(message, param=param, code="invalid_json") from None
-    return _mend_all(value) if b"\\ud" in raw or b"\\uD" in raw else value
 
 
 def parse_body(raw: bytes) -> Json:
@@ -50,14 +54,9 @@ def mend(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _mend_all(value: Any) -> Any:
-    if isinstance(value, str):
-        return mend(value)
-    if isinstance(value, list):
-        return [_mend_all(item) for item in value]
-    if isinstance(value, dict):
-        return {mend(key): _mend_all(item) for key, item in value.items()}
-    return value
+def mend_escapes(text: str) -> str:
+    """As `mend`, for JSON text: a body, or the arguments of a call within one."""
+    return _SURROGATE.sub(lambda found: found[0][:-4] + "fffd" if found[1] else found[0], text)
 
 
 def _enforce_shape(raw: bytes, param: str | None) -> None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from guiderail import limits
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects import client_json as json_text
-from guiderail.parsers.dialects.client_json import mend, parse_json
+from guiderail.parsers.dialects.client_json import mend, mend_escapes, parse_json
 from guiderail.parsers.dialects.responses.custom_input import CustomInput
 
 awkward = st.text(st.sampled_from('\\"[]{},u\n\0é😀\ud83d\ude00d8'), max_size=12)
@@ -30,6 +30,13 @@ def test_depth_is_counted_outside_strings_wherever_the_text_is_sliced(text, slic
 def test_a_lone_surrogate_is_replaced_and_a_pair_is_kept():
     raw = rb'{"\ud83d": ["\ud83d\ude00 \uDE00 \\ud83d"]}'
     assert parse_json(raw) == {"\ufffd": ["😀 \ufffd \\ud83d"]}
+
+
+@seeded
+@given(st.lists(st.sampled_from([r"\ud83d", r"\uDE00", r"\\", r"\n", "ud83d", "ude00", "a"])))
+def test_mending_escapes_equals_mending_what_they_spell(pieces):
+    text = f'"{"".join(pieces)}"'
+    assert json.loads(mend_escapes(text)) == mend(json.loads(text))
 
 
 def test_key_order_large_integers_and_a_byte_order_mark():
