@@ -1,6 +1,6 @@
 """Reads a YAML or JSON file, as people save it, into plain values that remember their lines."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -55,10 +55,9 @@ class ConfigFile:
     def _read(self) -> str:
         try:
             data = self.path.read_bytes()
+            return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
         except OSError as error:
             raise ConfigError(f"{self.path}: {error.strerror}") from None
-        try:
-            return data.decode(_encoding(data)).lstrip("\ufeff")
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise ConfigError(f"{self.path}:{line}: save the file as UTF-8") from None
@@ -151,14 +150,6 @@ class ConfigFile:
             return os.environ[name]
 
         return _HIDDEN_VARIABLE.sub(value_of, text)
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(b"\0", 0, 2), "utf-8")
 
 
 def _guess_type(text: str, *, quoted: bool) -> Any:
