@@ -1,6 +1,15 @@
 """Failures that a command reports as one message, with no traceback."""
 
+from typing import NamedTuple
+
 Key = tuple[str, ...]
+
+
+class Finding(NamedTuple):
+    key: Key
+    message: str
+    is_error: bool = True
+    """Else a warning: the setting may well work."""
 
 
 class ClusterError(Exception):

@@ -53,6 +53,8 @@ SAVED = {
     "bom": codecs.BOM_UTF8 + CLEAN.encode(),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-be without a mark": CLEAN.encode("utf-16-be"),
+    "utf-16-le without a mark": CLEAN.encode("utf-16-le"),
+    "utf-32": CLEAN.encode("utf-32"),
     "trailing tabs": CLEAN.replace("\n", " \t\n").encode(),
     "no-break spaces": CLEAN.replace("  ", "\xa0 ").replace(": ", ":\xa0").encode(),
     "document marks": f"---\n{CLEAN}...\n".encode(),
@@ -115,6 +117,28 @@ def test_a_variable_is_data_and_never_yaml(load, monkeypatch):
     monkeypatch.setenv("PASSWORD", "a: [b${C}")
     config = load("models: {m: {source: a/b, node_labels: {x: ${PASSWORD}, y: $${PASSWORD}}}}")
     assert config.models["m"].node_labels == {"x": "a: [b${C}", "y": "${PASSWORD}"}
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("${SET:?why}", "s"),
+        ("${EMPTY?why}", ""),
+        ("${UNSET-x}", "x"),
+        ("${EMPTY-x}", ""),
+        ("${EMPTY:-x}", "x"),
+        ("${UNSET:-${SET}/x}", "s/x"),
+        ("${UNSET:-${EMPTY:-a, b}}", "a, b"),
+        ("${SET:-${UNSET}}", "s"),
+        ("${SET:+on}${EMPTY:+off}", "on"),
+        ("$${UNSET:-${SET}}", "${UNSET:-${SET}}"),
+    ],
+)
+def test_variables_expand_as_in_a_shell(load, monkeypatch, written, value):
+    monkeypatch.setenv("SET", "s")
+    monkeypatch.setenv("EMPTY", "")
+    config = load("models: {m: {source: a/b, node_labels: {x: " + written + ", y: z}}}")
+    assert config.models["m"].node_labels == {"x": value, "y": "z"}
 
 
 def test_paths_start_at_home_or_at_the_config_file(load, tmp_path, monkeypatch):

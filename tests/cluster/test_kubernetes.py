@@ -81,7 +81,8 @@ def test_every_overlay_is_tested():
 
 
 @each_overlay
-def test_the_overlay_is_what_its_config_renders(overlay):
+def test_the_overlay_is_what_its_config_renders(overlay, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     rendered = render_config(ROOT / "configs" / f"{overlay}.yaml", as_ray_service=True)
     kept = (ROOT / "k8s/overlays" / overlay / "rayservice.yaml").read_text()
     assert kept == rendered, "run `make overlays`"

@@ -15,6 +15,7 @@ from guiderail.cluster.config.cluster_config import (
     Config,
     errors_located_in,
     load_config,
+    report,
 )
 from guiderail.cluster.errors import ClusterError, SettingError
 from guiderail.cluster.loopback import LOOPBACK
@@ -28,17 +29,31 @@ from guiderail.cluster.manifests.serve_config import (
 
 
 def apply_config(path: Path, dashboard: Dashboard, timeout_s: float) -> None:
+    serve = checked_serve_config(path, dashboard, download=True)
+    roll_out(dashboard, serve, time.monotonic() + timeout_s)
+    if dashboard.local:
+        replace(dashboard.local, config_path=path.expanduser().absolute()).save()
+
+
+def checked_serve_config(path: Path, dashboard: Dashboard, *, download: bool) -> Json:
     config = load_config(path)
     with errors_located_in(path):
         config = _with_running_http(config, dashboard.serve_details().get("http_options"))
         if dashboard.local:
-            site = _check_locally(config, dashboard.local)
-        else:
-            say("Checking the config on the cluster")
-            site = Site.remote(config, preflight.check_on_cluster(dashboard, config))
-    roll_out(dashboard, serve_config(config, site), time.monotonic() + timeout_s)
-    if dashboard.local:
-        replace(dashboard.local, config_path=path.expanduser().absolute()).save()
+            site = _local_site(config, dashboard.local)
+            return serve_config(checked_here(path, config, site, download=download), site)
+    say("Checking the config on the cluster")
+    review = preflight.review_on_cluster(dashboard, config)
+    report(path, review.findings, elsewhere=True)
+    return serve_config(review.pinned(config), Site.remote(config, review.device))
+
+
+def checked_here(path: Path, config: Config, site: Site, *, download: bool) -> Config:
+    """For a cluster on this machine. Returns the config with its models' files pinned."""
+    review = preflight.review(config, site)
+    report(path, review.findings)
+    fetch_weights(config := review.pinned(config), download=download)
+    return config
 
 
 def _with_running_http(config: Config, running: Json | None) -> Config:
@@ -53,17 +68,12 @@ def _with_running_http(config: Config, running: Json | None) -> Config:
     return config.model_copy(update={"http": config.http.model_copy(update=address)})
 
 
-def _check_locally(config: Config, cluster: LocalCluster) -> Site:
+def _local_site(config: Config, cluster: LocalCluster) -> Site:
     if config.redis_url not in (None, cluster.redis_url):
         raise SettingError(("redis_url",), "the cluster has another; changing it needs a restart")
-    device = preflight.installed_device(config)
-    site = Site(device, config.http.host or LOOPBACK, config.http.port or DEFAULT_PORT, None)
-    preflight.check_models(config, device)
     cluster.share_api_keys()
-    preflight.check_keys(config, site)
-    preflight.check_sources(config, device)
-    fetch_weights(config)
-    return site
+    device = preflight.installed_device(config)
+    return Site(device, config.http.host or LOOPBACK, config.http.port or DEFAULT_PORT, None)
 
 
 def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:

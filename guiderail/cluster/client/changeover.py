@@ -51,6 +51,18 @@ class Changeover:
         """Some model's new settings have yet to load, and the front still has its old ones."""
         return not self._loaded.issuperset(self._reloading)
 
+    def describe(self) -> list[str]:
+        """What `run` would do."""
+        steps = dict.fromkeys(self.changed, "changes in place") | dict.fromkeys(
+            self._loading, "starts"
+        )
+        for name in self._reloading:
+            old, new = (_reloading_keys(apps[name]) for apps in (self._current, self._wanted))
+            keys = sorted(key for key in old | new if old.get(key) != new.get(key))
+            steps[name] = f"reloads, for its {', '.join(keys) or 'unfinished change'}"
+        steps |= dict.fromkeys(self.removed, "is removed")
+        return [f"{name} {step}" for name, step in steps.items()]
+
     def run(self, deadline: float) -> None:
         if self._loading and FRONT_APP in self._current.keys() & self._wanted.keys():
             try:
@@ -133,6 +145,11 @@ def _has_loaded(app: Json) -> bool:
 def _reloads(deployed: Json, wanted: Json) -> bool:
     """A surge that is still set was left by an `apply` that did not finish."""
     return deployed["args"] != wanted["args"] or _SURGE in _engine(deployed)
+
+
+def _reloading_keys(app: Json) -> Json:
+    keys: Json = app["args"] | app["args"]["settings"] | {"settings": None}
+    return {"files" if key == "pin" else key: value for key, value in keys.items()}
 
 
 def _engine(app: Json) -> Json:

@@ -1,53 +1,39 @@
 """Fetches weights ahead of a local cluster, where progress shows and a failure is one message."""
 
-from pathlib import Path
-from typing import Any
+import os
 
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.cluster.errors import Key, SettingError
+from guiderail.deployments.catalog import WEIGHTS
+from guiderail.deployments.engine.config.applied_files import BESIDE_WEIGHTS
+from guiderail.parsers.checkpoint.files import CheckpointError, from_hub, model_folder
 
-# In order of preference: a repository often holds its weights in several formats.
-_FORMATS = ("*.safetensors", "*.bin", "*.pt")
 _NOT_FROM_THESE_FILES = ("dummy", "gguf", "tensorizer", "runai_streamer")
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
 
 
-def fetch_weights(config: Config) -> None:
+def fetch_weights(config: Config, *, download: bool = True) -> None:
+    """Without `download`, it only looks into the sources that are folders."""
     for name, model in config.models.items():
-        if model.engine.get("load_format") in _NOT_FROM_THESE_FILES:
-            continue
-        cache_dir = model.engine.get("download_dir")
-        _fetch(("models", name, "source"), model.source, model.engine.get("revision"), cache_dir)
-        drafter: dict[str, Any] = model.speculative or {}
+        wanted: dict[Key, tuple[str, str | None]] = {("source",): (model.source, model.revision)}
+        drafter = model.speculative or {}
         if drafter.get("model") and drafter.get("method") != "custom_class":
-            key = ("models", name, "speculative", "model")
-            _fetch(key, drafter["model"], drafter.get("revision"), cache_dir)
+            wanted["speculative", "model"] = drafter["model"], drafter.get("revision")
+        for key, (source, revision) in wanted.items():
+            is_read = model.engine.get("load_format") not in _NOT_FROM_THESE_FILES
+            if is_read and (download or os.path.isabs(source)):
+                _fetch(("models", name, *key), source, revision, model.engine.get("download_dir"))
 
 
 def _fetch(key: Key, source: str, revision: str | None, cache_dir: str | None) -> None:
-    for pattern in _FORMATS:
-        folder = Path(source)
-        if not folder.is_absolute():
-            folder = _download(key, source, pattern, revision, cache_dir)
-        if any(folder.glob(pattern)):
-            return
-    raise SettingError(key, f"{source} has no weights ({', '.join(_FORMATS)})")
-
-
-def _download(
-    key: Key, source: str, pattern: str, revision: str | None, cache_dir: str | None
-) -> Path:
-    import httpx
-    from huggingface_hub import snapshot_download
-
     try:
-        folder = snapshot_download(
-            source,
-            revision=revision,
-            cache_dir=cache_dir,
-            allow_patterns=[pattern, *_SMALL_FILES],
-            ignore_patterns=["*/*"],
-        )
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        raise SettingError(key, f"cannot fetch {source}: {str(error).splitlines()[0]}") from None
-    return Path(folder)
+        folder = model_folder(source, revision)
+        for pattern in WEIGHTS:
+            if not os.path.isabs(source):
+                folder = from_hub(
+                    source, folder.name, [pattern, *BESIDE_WEIGHTS], cache_dir=cache_dir
+                )
+            if any(folder.glob(pattern)):
+                return
+    except CheckpointError as error:
+        raise SettingError(key, str(error)) from None
+    raise SettingError(key, f"{source} has no weights ({', '.join(WEIGHTS)})")

@@ -68,7 +68,7 @@ def _read(
             try:
                 generation = decode_chat(parse_body(line)).generation
                 for model in _models_behind(generation.model, config):
-                    family = family_of(model.source, model.family)
+                    family = family_of(model.source, model.family, model.revision)
                     constraint = prepare(
                         family, generation.prompts[0], model.tool_grammar
                     ).constraint

@@ -10,7 +10,7 @@ import typer
 
 from guiderail import versions
 from guiderail.cluster.commands import cache as cache_commands
-from guiderail.cluster.errors import ClusterError
+from guiderail.cluster.errors import ClusterError, ConfigError
 
 app = typer.Typer(
     help="Tool calls that always parse, from a Ray Serve cluster of vLLM replicas.",
@@ -64,6 +64,27 @@ def up(
     from guiderail.cluster.local.launcher import run_local_cluster
 
     run_local_cluster(config or LOCAL_CONFIG, port)
+
+
+@app.command()
+def check(
+    config: ConfigPath,
+    address: Address = None,
+    token: Token = None,
+    target: Annotated[Target | None, typer.Option("--as", help="Check it for `render`.")] = None,
+) -> None:
+    """Find a config's faults, and show what `apply` would change on a cluster that runs."""
+    from guiderail.cluster.client.dashboard import connect
+    from guiderail.cluster.client.local_state import find_local_cluster
+    from guiderail.cluster.commands.check import check_config
+    from guiderail.cluster.commands.render import render_config
+
+    if target:
+        render_config(config, as_ray_service=target is Target.RAYSERVICE)
+        print("No faults.")
+    else:
+        has_cluster = address or find_local_cluster()
+        print(check_config(config, connect(address, token) if has_cluster else None))
 
 
 @app.command()
@@ -140,5 +161,6 @@ def main() -> None:
     try:
         app()
     except ClusterError as error:
-        print(f"error: {error}", file=sys.stderr)
+        faults = str(error).splitlines() if isinstance(error, ConfigError) else [error]
+        print(*(f"error: {fault}" for fault in faults), sep="\n", file=sys.stderr)
         sys.exit(1)

@@ -3,8 +3,10 @@
 import difflib
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 from urllib.parse import urlsplit
@@ -13,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
 from guiderail.cluster.config.yaml_file import ConfigFile
-from guiderail.cluster.errors import ConfigError, Key, SettingError
+from guiderail.cluster.errors import ConfigError, Finding, Key, SettingError
 from guiderail.cluster.loopback import LOOPBACK
 from guiderail.deployments.settings import Device, Replicas, ServingSettings, Settings, engine_app
 
@@ -22,6 +24,7 @@ ALL_INTERFACES = "0.0.0.0"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,99}")
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*?#@]+")
+_HUB_NAMES_OR_PATHS = (("source",), ("speculative", "model"))
 _NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
 
 
@@ -79,14 +82,32 @@ class Config(ServingSettings):
 def load_config(path: Path | str) -> Config:
     """Raises ConfigError. Reads no model: `preflight` checks what depends on the machine."""
     file = ConfigFile(Path(path).expanduser())
-    values = _without_empty_keys(file.values, Config)
     try:
-        config = Config.model_validate(values)
+        config = Config.model_validate(_without_empty_keys(file.values, Config))
     except ValidationError as error:
         raise ConfigError("\n".join(_describe_all(file, error.errors()))) from None
     if faults := [file.describe(key, message) for key, message in _broken_rules(config)]:
         raise ConfigError("\n".join(faults))
-    return _with_absolute_paths(config, file.path.absolute().parent)
+    values = config.model_dump(exclude_unset=True)
+    for key, holder, absolute in _paths(values, file.path):
+        holder[key[-1]] = absolute
+    return Config.model_validate(values)
+
+
+def report(path: Path, findings: Iterable[Finding], *, elsewhere: bool = False) -> None:
+    """Prints the warnings, with those about the file's text, and raises the errors as one."""
+    file = ConfigFile(path.expanduser())
+    warnings = [(key, "stays text, though it looks like a ${VARIABLE}") for key in file.unexpanded]
+    for key, holder, absolute in _paths(file.values, file.path):
+        if elsewhere and not os.path.isabs(holder[key[-1]]):
+            warnings.append((key, f"is relative, so the nodes will look in {absolute}"))
+    errors: list[tuple[Key, str]] = []
+    for key, message, is_error in findings:
+        (errors if is_error else warnings).append((key, message))
+    for warning in warnings:
+        print(f"warning: {file.describe(*warning)}", file=sys.stderr)
+    if errors:
+        raise ConfigError("\n".join(file.describe(*error) for error in errors))
 
 
 @contextmanager
@@ -95,9 +116,8 @@ def errors_located_in(path: Path) -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        raise ConfigError(
-            ConfigFile(path.expanduser()).describe(error.key, error.message)
-        ) from None
+        file = ConfigFile(path.expanduser())
+        raise ConfigError(file.describe(error.key, error.message)) from None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -172,6 +192,8 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
                 yield ("models", name, "aliases"), f"`{alias}`: {_NAME_RULE} *"
             if (owner := named.setdefault(alias, name)) != name:
                 yield ("models", name, "aliases"), f"`{alias}` already names `{owner}`"
+        if model.pin:
+            yield ("models", name, "pin"), "is Guiderail's to set; use engine.revision"
         if "hf_token" in model.engine:
             yield (
                 ("models", name, "engine", "hf_token"),
@@ -189,23 +211,14 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
                 yield ("routes", route, arm), f"no such model; {suggestion(arm, config.models)}"
 
 
-def _with_absolute_paths(config: Config, folder: Path) -> Config:
-    """Replicas run elsewhere, so paths are fixed here: relative ones start at the config file."""
-
-    def absolute(path: str) -> str:
-        return os.path.normpath(folder / os.path.expanduser(path))
-
-    def folder_or_hub_name(source: str) -> str:
-        is_path = source.startswith(("/", "~", ".")) or os.path.isdir(folder / source)
-        return absolute(source) if is_path else source
-
-    values = config.model_dump(exclude_unset=True)
-    for model in values["models"].values():
-        model["source"] = folder_or_hub_name(model["source"])
-        if isinstance(drafter := (model.get("speculative") or {}).get("model"), str):
-            model["speculative"]["model"] = folder_or_hub_name(drafter)
-        if isinstance(downloads := model.get("engine", {}).get("download_dir"), str):
-            model["engine"]["download_dir"] = absolute(downloads)
-    if config.auth.keys_file:
-        values["auth"]["keys_file"] = absolute(config.auth.keys_file)
-    return Config.model_validate(values)
+def _paths(values: Any, file: Path) -> Iterator[tuple[Key, Any, str]]:
+    """Each one's key, the mapping that holds it, and the path as it starts at the config file."""
+    folder = file.absolute().parent
+    in_a_model = (*_HUB_NAMES_OR_PATHS, ("engine", "download_dir"))
+    keys = [("models", name, *key) for name in values["models"] for key in in_a_model]
+    for key in [*keys, ("auth", "keys_file")]:
+        holder = reduce(lambda parent, name: parent.get(name) or {}, key[:-1], values)
+        if not isinstance(path := holder.get(key[-1]), str) or not path:
+            continue
+        if key[2:] not in _HUB_NAMES_OR_PATHS or path[0] in "/~." or os.path.isdir(folder / path):
+            yield key, holder, os.path.normpath(folder / os.path.expanduser(path))

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import regex
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
@@ -18,10 +19,11 @@ _TEXT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "timestamp")}
 _MAX_DEPTH = 32
 _MAX_VALUES = 100_000
 
-# The braces of ${VAR} would end a YAML flow mapping, so they are hidden from the parser.
-_OPEN, _CLOSE = "\ue000", "\ue001"
-_WRITTEN_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*(?::-[^{}\n]*)?)\}")
-_HIDDEN_VARIABLE = re.compile(rf"(\$?)\${_OPEN}((\w+)(?::-([^{_CLOSE}]*))?){_CLOSE}")
+_VARIABLE = regex.compile(r"(\$?)\$(\{([A-Za-z_]\w*)(?:(:?)([-?+])((?:[^{}\n]|\{(?6)\})*))?\})")
+_LIKE_A_VARIABLE = re.compile(r"(?<!\$)\$\{|^\$[A-Z_]")
+# Inside a variable these would be YAML's syntax, so the parser sees stand-ins.
+_SYNTAX, _STAND_INS = "{}[]:#,", "".join(map(chr, range(0xFDD0, 0xFDD7)))
+_HIDE, _SHOW = str.maketrans(_SYNTAX, _STAND_INS), str.maketrans(_STAND_INS, _SYNTAX)
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
 _DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)", re.ASCII)
@@ -35,6 +37,8 @@ _TEXT_KEY_ENDINGS = ("source", "revision", "name", "model", "tokenizer", "_dir",
 class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.unexpanded: list[Key] = []
+        """The keys whose text looks as if it was meant to hold a variable."""
         self._lines: dict[Key, int] = {}
         self._yaml = YAML(typ="safe", pure=True)
         self._values_read = 0
@@ -63,7 +67,7 @@ class ConfigFile:
             raise ConfigError(f"{self.path}:{line}: save the file as UTF-8") from None
 
     def _parse(self, text: str) -> Any:
-        text = _WRITTEN_VARIABLE.sub(rf"${_OPEN}\1{_CLOSE}", text)
+        text = _VARIABLE.sub(lambda match: match[0].translate(_HIDE), text)
         text = re.sub(r"\r\n?", "\n", text)
         # Text copied from a web page has no-break spaces where YAML needs plain ones.
         text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
@@ -139,17 +143,24 @@ class ConfigFile:
         return text
 
     def _expand(self, text: str, key: Key) -> str:
-        def value_of(match: re.Match[str]) -> str:
-            escaped, written, name, default = match.groups()
+        def value_of(match: regex.Match[str]) -> str:
+            escaped, written, name, colon, operator, word = match.groups()
+            is_set = bool(os.environ.get(name)) if colon else name in os.environ
             if escaped:
-                return f"${{{written}}}"
-            if default is not None:
-                return os.environ.get(name) or default
-            if name not in os.environ:
-                raise self._error(key, f"the environment variable {name} is not set")
-            return os.environ[name]
+                return f"${written}"
+            if operator == "+":
+                return self._expand(word, key) if is_set else ""
+            if is_set:
+                return os.environ[name]
+            if operator == "-":
+                return self._expand(word, key)
+            cause = f"the environment variable {name} is not set"
+            raise self._error(key, f"{cause}: {word}" if word else cause)
 
-        return _HIDDEN_VARIABLE.sub(value_of, text)
+        text = text.translate(_SHOW)
+        if _LIKE_A_VARIABLE.search(_VARIABLE.sub("_", text)):
+            self.unexpanded.append(key)
+        return _VARIABLE.sub(value_of, text)
 
 
 def _guess_type(text: str, *, quoted: bool) -> Any:

@@ -16,10 +16,10 @@ from typing import Any
 import httpx
 
 from guiderail.cluster.client import preflight
+from guiderail.cluster.client.apply import checked_here
 from guiderail.cluster.client.dashboard import Dashboard
 from guiderail.cluster.client.local_state import LocalCluster, claim_state_dir, write_private
 from guiderail.cluster.client.rollout import StartFailure, say, wait_for
-from guiderail.cluster.client.weights import fetch_weights
 from guiderail.cluster.config.cluster_config import Config, errors_located_in, load_config
 from guiderail.cluster.errors import ClusterError, SettingError
 from guiderail.cluster.local.node import NodePlan
@@ -75,11 +75,8 @@ def run_local_cluster(config_path: Path, port: int | None) -> None:
             redis_url=None,
         )
         _check_port(site)
-        preflight.check_models(config, site.device)
-        preflight.check_keys(config, site)
         say(f"Fetching {', '.join(config.models)}")
-        preflight.check_sources(config, site.device)
-        fetch_weights(config)
+        config = checked_here(config_path, config, site, download=True)
         _check_port(site)
         with suppress(KeyboardInterrupt):
             _run(config, config_path.expanduser().absolute(), site, state)

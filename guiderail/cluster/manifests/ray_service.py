@@ -3,10 +3,13 @@
 import math
 import re
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 
 from guiderail.cluster.config.cluster_config import Config
+from guiderail.cluster.errors import Finding
+from guiderail.cluster.loopback import LOOPBACK
 from guiderail.cluster.manifests.serve_config import (
     ROLE_LABEL,
     SERVE_ENVIRONMENT,
@@ -23,6 +26,8 @@ _MODELS_PATH = "/models"
 _USER_ID = 1000
 _GRACE_MARGIN_S = 60
 _FRONT_POD_CPUS = 4
+_RAY_PORTS = {6379: "state", 8080: "metrics", 8265: "dashboard", 10001: "clients", 52365: "agent"}
+_LABEL = r"[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,23 @@ class _Size:
     shared_memory_gib: int = 1
     """Counts towards `memory_gib`."""
     gpus: int = 0
+
+
+def kubernetes_faults(config: Config) -> Iterator[Finding]:
+    if config.http.host == LOOPBACK:
+        yield Finding(("http", "host"), "nothing reaches a pod's loopback; leave it out")
+    if use := _RAY_PORTS.get(config.http.port or 0):
+        yield Finding(("http", "port"), f"on Kubernetes, Ray has this port for its {use}")
+    for name, model in config.models.items():
+        for label, value in model.node_labels.items():
+            if not re.fullmatch(
+                rf"([a-z0-9.-]{{1,253}}/)?{_LABEL}=({_LABEL})?", f"{label}={value}"
+            ):
+                rule = "up to 63 letters, digits and . _ - with a letter or digit at each end"
+                yield Finding(
+                    ("models", name, "node_labels", label),
+                    f"on Kubernetes, a label's name and its value are each {rule}",
+                )
 
 
 def ray_service(config: Config, site: Site, serve_yaml: str) -> Json:

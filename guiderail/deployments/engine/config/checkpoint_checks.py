@@ -11,8 +11,8 @@ from guiderail.deployments.settings import EngineSettings
 
 def check_against_checkpoint(settings: EngineSettings) -> None:
     """Looks only at what is on this machine. vLLM makes the same checks when it starts."""
-    config = _local_config(settings.source)
-    if config is None or settings.engine.keys() & {"hf_overrides", "hf_config_path", "revision"}:
+    config = _local_config(settings)
+    if config is None or settings.engine.keys() & {"hf_overrides", "hf_config_path"}:
         return
     heads, layers = config.get("num_attention_heads"), config.get("num_hidden_layers")
     if isinstance(heads, int) and heads % settings.tensor_parallel:
@@ -33,14 +33,14 @@ def _has(config: dict[str, Any], *words: str) -> bool:
     return any(value and word in name for name, value in config.items() for word in words)
 
 
-def _local_config(source: str) -> dict[str, Any] | None:
+def _local_config(settings: EngineSettings) -> dict[str, Any] | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        folder = Path(source).expanduser()
-        path = folder / "config.json"
-        if not folder.is_dir():
-            path = Path(str(try_to_load_from_cache(source, "config.json")))
+        path = Path(settings.source, "config.json").expanduser()
+        if not path.parent.is_dir():
+            cached = try_to_load_from_cache(settings.source, path.name, revision=settings.revision)
+            path = Path(str(cached))
         config = json.loads(path.read_bytes())
         return {**config, **(config.get("text_config") or {})}
     except (OSError, ValueError, TypeError):

@@ -1,0 +1,114 @@
+# ruff: noqa: E501
+"""`guiderail check`, and that `render` finds the same. e2e/test_apply.py has it on a cluster."""
+
+import shutil
+import sys
+
+import huggingface_hub.constants
+import pytest
+import yaml
+
+from guiderail import versions
+from guiderail.cluster.commands import cli
+from tests.support.checkpoints import tiny_glm
+
+MODEL = "models:\n  m:\n    source: ${MODEL}\n"
+KUBERNETES = ("render", "--as", "rayservice")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Gives the exit status, stdout, and stderr's lines without the file's path."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("GUIDERAIL_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("MODEL", str(tiny_glm()))
+    monkeypatch.delenv("GUIDERAIL_API_KEYS", raising=False)
+
+    def run(text, *command):
+        (path := tmp_path / "c.yaml").write_text(text)
+        monkeypatch.setattr(sys, "argv", ["guiderail", *(command or ["check"]), str(path)])
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        out, err = capsys.readouterr()
+        return end.value.code, out, err.replace(str(path), "").splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize("command", [["check"], ["render"], ["check", "--as", "rayservice"]])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MODEL + "    engine: {dtype: bf16}", "error: :4: models.m.engine.dtype: vLLM does not know 'bf16'; choose from auto, half, float16, bfloat16"),
+        (MODEL + "    engine: {kv_cache_dtype: fp9}", "error: :4: models.m.engine.kv_cache_dtype: vLLM does not know 'fp9'"),
+        (MODEL + "    engine:\n      compilation_config:\n        pass_config: {fuse_nrom_quant: true}", "error: :6: models.m.engine.compilation_config.pass_config.fuse_nrom_quant: vLLM has no such key; did you mean fuse_norm_quant?"),
+        (MODEL + "    engine: {kernel_config: {moe_backend: tritn}}", "error: :4: models.m.engine.kernel_config.moe_backend: vLLM does not know 'tritn'"),
+        ("models:\n  m: {source: 'https://huggingface.co/a/b'}", "error: :2: models.m.source: is a URL"),
+        ("models:\n  m: {source: hf.co/a/b}", "error: :2: models.m.source: is a URL"),
+        ("models:\n  m: {source: “a/b”}", "error: :2: models.m.source: has typographic quotes"),
+        ("models:\n  m: {source: ${UNSET:?name it: a, or b}}", "error: :2: models.m.source: the environment variable UNSET is not set: name it: a, or b"),
+        (MODEL + "    pin: {small_files: a, weights: b}", "error: :4: models.m.pin: is Guiderail's to set"),
+        (MODEL + "    engine: {enable_lora: true}", "warning: :4: models.m.engine.enable_lora: only costs memory"),
+        (MODEL + "    engine: {scheduling_policy: fifo}", "warning: :4: models.m.engine.scheduling_policy: vLLM does not know 'fifo'"),
+        (MODEL + "    engine: {override_generation_config: {temprature: 1}}", "warning: :4: models.m.engine.override_generation_config.temprature: vLLM ignores it; did you mean `temperature`?"),
+        (MODEL + "    engine:\n      served_model_name: ${A/b/c}", "warning: :5: models.m.engine.served_model_name: stays text"),
+        (MODEL + "    env: {VLLM_NO_SUCH_THING: '1'}", "warning: :4: models.m.env.VLLM_NO_SUCH_THING: the vLLM installed here does not read it"),
+    ],
+)  # fmt: skip
+def test_a_mistake_gets_its_file_line_and_cause(run, command, text, message):
+    status, _, [line] = run(text, *command)
+    assert line.startswith(message)
+    assert status == message.startswith("error")
+
+
+@pytest.mark.parametrize(
+    ("text", "place", "here", "on_kubernetes"),
+    [
+        ("models:\n  m: {source: /no/folder}", ":2: models.m.source: ", "error", "warning"),
+        ("models:\n  m: {source: not/cached}", ":2: models.m.source: ", "error", "warning"),
+        ("device: gpu\nmodels:\n  m: {source: /no/folder}", ":3: models.m.source: not checked", "warning", "warning"),
+        (MODEL + "http: {port: 8080}", ":4: http.port: on Kubernetes", "warning", "error"),
+        (MODEL + "    node_labels: {gpu: NVIDIA H200}", ":4: models.m.node_labels.gpu: on Kubernetes", "warning", "error"),
+        (MODEL + "    engine: {download_dir: cache}", ":4: models.m.engine.download_dir: is relative", None, "warning"),
+        (MODEL + "http: {host: 0.0.0.0}", ":4: http.host: 0.0.0.0 is open", "warning", None),
+        (MODEL + "    node_labels: {nvidia.com/gpu.product: NVIDIA-H200}", "", None, None),
+        (MODEL + "    engine: {dtype: bfloat16, moe_backend: FLASHINFER-cutlass, hf_overrides: {x: 1}}", "", None, None),
+    ],
+)  # fmt: skip
+def test_how_grave_it_is_depends_on_where_it_runs(run, text, place, here, on_kubernetes):
+    for command, kind in ((["check"], here), (KUBERNETES, on_kubernetes)):
+        status, _, lines = run(text, *command)
+        assert [line.startswith(f"{kind}: {place}") for line in lines] == [True] * bool(kind)
+        assert status == (kind == "error")
+
+
+def test_all_faults_are_told_at_once(run):
+    text = (
+        "auth: {keys_file: gone}\nmodels:\n  a:\n    source: /no/folder\n    engine:\n"
+        "      max_model_length: 1\n      max_num_seqs: many\n      dtype: bf16\n"
+        "  b: {source: ${MODEL}, family: glm4.7}"
+    )
+    assert sorted(int(line.split(":")[2]) for line in run(text)[2]) == [1, 4, 6, 7, 8, 9]
+
+
+def test_a_folder_without_weights_is_found(run, tmp_path):
+    shutil.copytree(tiny_glm(), tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert "has no weights" in run("models: {m: {source: m}}")[2][0]
+
+
+def test_render_pins_a_folder_but_not_what_this_machine_has_of_the_hub(run):
+    text = MODEL + "  hub: {source: HuggingFaceTB/SmolLM2-135M-Instruct}"
+    front, folder, hub = yaml.safe_load(run(text, "render")[1])["applications"]
+    pin = folder["args"]["settings"]["pin"]
+    assert pin == front["deployments"][0]["user_config"]["models"]["m"]["pin"]
+    assert "pin" not in hub["args"]["settings"]
+
+
+def test_version(run):
+    import ray
+
+    status, out, _ = run("", "--version")
+    assert status == 0
+    assert dict(map(str.split, out.splitlines())) == versions()
+    assert list(versions()) == ["guiderail", "vllm", "ray", "xgrammar"]
+    assert versions()["ray"] == ray.__version__
