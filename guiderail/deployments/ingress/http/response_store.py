@@ -1,11 +1,19 @@
-"""Where finished responses wait to be fetched or continued: Redis, or this replica's memory."""
+"""Where finished responses wait to be fetched or continued: Redis, or this replica's memory.
+
+A record holds its own turn: what the request and the response added. Once it is continued, that
+turn is also appended to a log, which the later records point into and keep alive. A conversation
+has one log, and one more for each fork. A record of the first format holds all of its
+conversation as `items`, and so reads as one long turn.
+"""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, MutableMapping
+from collections.abc import AsyncIterator, Callable, Mapping, MutableMapping
 from contextlib import asynccontextmanager
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
+import msgspec
 from cachetools import TLRUCache
 from redis import RedisError
 from redis.asyncio import Redis
@@ -13,19 +21,38 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from guiderail import limits
-from guiderail.deployments.settings import FrontSettings, redis_url_on_node
+from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
-Field = Literal["response", "items"]
+# Another layout gets other fields or keys, so that no replica misreads it in an upgrade.
+Field = Literal["response", "items", "turn", "stretches"]
 Record = dict[Field, bytes]
 
-# A record of another layout gets another version, so that no replica misreads it in an upgrade.
 KEY_PREFIX = "guiderail:response:v1"
+_LOG_PREFIX = "guiderail:turns:v1"
 WAIT_S = 3.0
 _MEMORY_BYTES = 256 * limits.MIB
 _ENTRY_BYTES = 1024
+
+
+class _Stretch(NamedTuple):
+    """The first turns of a log."""
+
+    log: str
+    turns: int
+    last_id: str
+    """Tells it from a log of the same name that grew along another branch."""
+
+
+@dataclass(frozen=True)
+class History:
+    response_id: str
+    turns: list[bytes]
+    """Oldest first, up to that response's own."""
+    stretches: list[_Stretch]
+    """Where all but the last are logged."""
 
 
 class ResponseStore:
@@ -37,31 +64,33 @@ class ResponseStore:
     def __init__(self, settings: Callable[[], FrontSettings]) -> None:
         self._settings = settings
         self._clients: dict[str, Redis] = {}
-        self._memory: MutableMapping[str, Record] = TLRUCache(
+        self._memory: MutableMapping[str, Mapping[str, bytes]] = TLRUCache(
             _MEMORY_BYTES,
             ttu=lambda key, record, now: now + settings().response_expiry_s,
             getsizeof=lambda record: sum(map(len, record.values())) + _ENTRY_BYTES,
         )
 
-    async def put(self, owner: str, response_id: str, record: Record) -> None:
-        key = _key(owner, response_id)
-        async with self._redis() as redis:
-            if redis is None:
-                self._memory[key] = record
-                return
-            async with redis.pipeline() as transaction:
-                for field, value in record.items():
-                    transaction.hset(key, field, value)
-                transaction.pexpire(key, max(1, round(self._settings().response_expiry_s * 1000)))
-                await transaction.execute()
+    async def put(
+        self, owner: str, response_id: str, record: Record, after: History | None = None
+    ) -> None:
+        stretches = msgspec.msgpack.encode(await self._logged(owner, after) if after else [])
+        await self._add(_key(owner, response_id), record | {"stretches": stretches})
 
     async def get(self, owner: str, response_id: str, field: Field) -> bytes | None:
+        return (await self._read(_key(owner, response_id), [field]))[0]
+
+    async def history(self, owner: str, response_id: str) -> History | None:
+        """None unless all of it is there."""
         key = _key(owner, response_id)
-        async with self._redis() as redis:
-            if redis is None:
-                return self._memory.get(key, {}).get(field)
-            value = await redis.hget(key, field)
-            return value if isinstance(value, bytes) else None
+        items, own, listed = await self._read(key, ["items", "turn", "stretches"])
+        stretches = msgspec.msgpack.decode(listed, type=list[_Stretch]) if listed else []
+        turns: list[Any] = []
+        for log, count, last_id in stretches:
+            fields = [f"id{count}", *map(str, range(count))]
+            found_id, *logged = await self._read(_key(owner, log, _LOG_PREFIX), fields)
+            turns += logged if found_id == last_id.encode() else [None]
+        turns.append(own or items)
+        return History(response_id, turns, stretches) if all(turns) else None
 
     async def delete(self, owner: str, response_id: str) -> bool:
         key = _key(owner, response_id)
@@ -70,9 +99,49 @@ class ResponseStore:
                 return self._memory.pop(key, None) is not None
             return bool(await redis.delete(key))
 
+    async def _logged(self, owner: str, history: History) -> list[_Stretch]:
+        """Where all of a history is, once its last turn is logged and the others are renewed."""
+        stretches, new, last_id = history.stretches, history.turns[-1:], history.response_id
+        if not all([await self._extend(owner, stretch, []) for stretch in stretches]):
+            stretches, new = [], history.turns  # A log went while the model was writing.
+        if stretches:
+            longer = _Stretch(stretches[-1].log, stretches[-1].turns + 1, last_id)
+            if await self._extend(owner, longer, new):
+                return [*stretches[:-1], longer]
+        fork = _Stretch(f"{last_id}:{len(new)}", len(new), last_id)
+        await self._extend(owner, fork, new)
+        return [*stretches, fork]
+
+    async def _extend(self, owner: str, stretch: _Stretch, turns: list[bytes]) -> bool:
+        """Offers the stretch's last turns to its log, and says whether the log now holds it."""
+        key, mark = _key(owner, stretch.log, _LOG_PREFIX), f"id{stretch.turns}"
+        fields = {str(at): turn for at, turn in enumerate(turns, stretch.turns - len(turns))}
+        await self._add(key, fields and fields | {mark: stretch.last_id.encode()})
+        return await self._read(key, [mark]) == [stretch.last_id.encode()]
+
+    async def _add(self, key: str, fields: Mapping[Any, bytes]) -> None:
+        """Sets the fields that are not set yet, and starts the key's lifetime anew."""
+        async with self._redis() as redis:
+            if redis is None:
+                self._memory[key] = {**fields, **self._memory.get(key, {})}
+                return
+            async with redis.pipeline() as transaction:
+                for field, value in fields.items():
+                    transaction.hsetnx(key, field, value)
+                transaction.pexpire(key, max(1, round(self._settings().response_expiry_s * 1000)))
+                await transaction.execute()
+
+    async def _read(self, key: str, fields: list[str]) -> list[bytes | None]:
+        async with self._redis() as redis:
+            if redis is None:
+                return list(map(self._memory.get(key, {}).get, fields))
+            return [
+                one if isinstance(one, bytes) else None for one in await redis.hmget(key, fields)
+            ]
+
     @asynccontextmanager
     async def _redis(self) -> AsyncIterator[Redis | None]:
-        url = redis_url_on_node(self._settings().redis_url)
+        url = self._settings().responses_redis_url_on_node()
         if url is None:
             yield None
             return
@@ -89,5 +158,5 @@ class ResponseStore:
             raise RequestError(message, code="store_unavailable", status=503) from None
 
 
-def _key(owner: str, response_id: str) -> str:
-    return f"{KEY_PREFIX}:{owner}:{response_id}"
+def _key(owner: str, name: str, prefix: str = KEY_PREFIX) -> str:
+    return f"{prefix}:{owner}:{name}"

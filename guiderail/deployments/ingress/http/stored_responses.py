@@ -1,8 +1,4 @@
-"""The Responses API's state: what one API key has stored, and requests that lean on it.
-
-A record holds the whole conversation, so continuing it takes one read, and outlives the expiry
-of the responses before it.
-"""
+"""The Responses API's state: what one API key has stored, and requests that lean on it."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -14,16 +10,19 @@ import zstandard
 
 from guiderail import limits
 from guiderail.deployments.ingress.http.bodies import Body, Packed, by_size, pack, short
-from guiderail.deployments.ingress.http.response_store import Record, ResponseStore
+from guiderail.deployments.ingress.http.response_store import History, Record, ResponseStore
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.encoding import to_json
-from guiderail.parsers.dialects.fields import quoted, required
+from guiderail.parsers.dialects.fields import quoted, read, required
 from guiderail.parsers.dialects.responses.decoder import decode_responses, read_responses_request
 from guiderail.parsers.dialects.responses.encoder import ResponseObject, response_holding
 from guiderail.parsers.dialects.responses.items import InputItem
 
 T = TypeVar("T")
 Items = list[InputItem]
+
+# Unpacking a turn, however short, takes about as long as decoding this many bytes.
+_BYTES_A_TURN = 1000
 
 
 class _Output(msgspec.Struct):
@@ -43,7 +42,7 @@ class _Needs:
 class _Fetched:
     """What a request needs, still packed."""
 
-    history: bytes | None
+    history: History | None
     responses: list[bytes]
     size: int
     """Unpacked, and with the body."""
@@ -55,14 +54,15 @@ class StoredResponses:
         self._owner = owner
 
     async def decode(self, body: Body) -> Packed:
-        done = await body.decode(partial(_decode, None))
+        fetched = None
+        done = await body.decode(partial(_decode, fetched))
         if isinstance(done, _Needs):
             fetched, most = await self._fetch_all(done, body.size)
             body = replace(body, size=most)
             done = await body.decode(partial(_decode, fetched))
         assert not isinstance(done, _Needs)
         packed, items = done
-        save = items and partial(self._save, items, body.size)
+        save = items and partial(self._save, fetched.history if fetched else None, items, body.size)
         return replace(packed, encoder=partial(packed.encoder, save=save))
 
     async def fetch(self, response_id: str) -> bytes:
@@ -77,25 +77,28 @@ class StoredResponses:
             raise _not_found("response", response_id, None, 404)
 
     async def _fetch_all(self, needs: _Needs, size: int) -> tuple[_Fetched, int]:
-        """Also gives the most that the request can grow to, since references may repeat."""
-        history, responses, repeats = None, [], 0
+        """Also gives the size that decoding it may cost, as references may repeat."""
+        history, responses, extra = None, [], 0
         if needs.previous:
-            history = await self._store.get(self._owner, needs.previous, "items")
+            history = await self._store.history(self._owner, needs.previous)
             if history is None:
                 raise _not_found("previous_response", needs.previous, "previous_response_id", 400)
-            size = _grown(size, zstandard.frame_content_size(history))
+            size = _grown(size, sum(map(zstandard.frame_content_size, history.turns)))
+            extra = len(history.turns) * _BYTES_A_TURN
         for response_id, count in needs.referred.items():
             if (packed := await self._store.get(self._owner, response_id, "response")) is None:
                 break  # `_decode` names the item.
             responses.append(packed)
             size = _grown(size, more := zstandard.frame_content_size(packed))
-            repeats += count * more
-        return _Fetched(history, responses, size), size + repeats
+            extra += count * more
+        return _Fetched(history, responses, size), size + extra
 
-    async def _save(self, earlier: bytes, size: int, response: ResponseObject) -> bool:
+    async def _save(
+        self, after: History | None, items: bytes, size: int, response: ResponseObject
+    ) -> bool:
         try:
-            record = await by_size(size, partial(_record, earlier, response))
-            await self._store.put(self._owner, response["id"], record)
+            record = await by_size(size, partial(_record, items, response))
+            await self._store.put(self._owner, response["id"], record, after)
         except RequestError:
             return False
         return True
@@ -110,7 +113,7 @@ def _decode(fetched: _Fetched | None, body: Body) -> _Needs | tuple[Packed, byte
         holders = (response_holding(item.id or "") for item in references.values())
         return _Needs(previous and short(previous), Counter(filter(None, holders)))
     fetched = fetched or _Fetched(None, [], body.size)
-    history = _unpack(fetched.history, Items) if fetched.history else []
+    history = _items(fetched.history.turns, InputItem) if fetched.history else []
     known = {item.id: item for one in fetched.responses for item in _unpack(one, _Output).output}
     size = fetched.size
     for index, reference in references.items():
@@ -123,16 +126,20 @@ def _decode(fetched: _Fetched | None, body: Body) -> _Needs | tuple[Packed, byte
     if request.metadata:  # It is only echoed, which as text costs no more than a copy.
         request.metadata = cast(Any, msgspec.Raw(to_json(request.metadata)))
     packed = pack(decode_responses(request, history), body.huge)
-    return packed, None if request.store is False else to_json([*history, *items])
+    return packed, None if request.store is False else to_json(items)
 
 
 def _record(earlier: bytes, response: ResponseObject) -> Record:
     """The two lists are joined as text, which other threads need not wait for."""
-    later = to_json(response["output"])
+    later = to_json(read(response["output"], Items))
     comma = b"," if earlier != b"[]" != later else b""
     packer = zstandard.ZstdCompressor(1).compressobj(len(earlier) + len(comma) + len(later) - 2)
     pieces = packer.compress(memoryview(earlier)[:-1]), packer.compress(comma + later[1:])
-    return {"response": _pack(response), "items": b"".join([*pieces, packer.flush()])}
+    return {"response": _pack(response), "turn": b"".join([*pieces, packer.flush()])}
+
+
+def _items(turns: list[bytes], kind: Any) -> list[Any]:
+    return [item for turn in turns for item in _unpack(turn, list[kind])]
 
 
 def _grown(size: int, more: int) -> int:

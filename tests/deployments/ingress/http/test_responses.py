@@ -1,10 +1,13 @@
 import asyncio
 import json
+import random
 
 import pytest
+import zstandard
 
 from guiderail.deployments.ingress.http import response_store
 from guiderail.deployments.settings import API_KEYS_VARIABLE
+from tests.support.cache_cases import eventually
 from tests.support.redis_server import RedisServer
 from tests.support.replayed_api import HELLO, ReplayedApi, refusal, turn_text
 from tests.support.sse import documents
@@ -161,6 +164,101 @@ async def test_a_stored_response_expires(api, redis):
     await api.responses()
     (key,) = redis.client.keys(f"{response_store.KEY_PREFIX}:*")
     assert 0 < redis.client.ttl(key) <= 100
+
+
+@pytest.fixture(params=["memory", "redis"])
+def stored_in(api, request):
+    if request.param == "redis":
+        api.configure(redis_url=request.getfixturevalue("redis").url)
+
+
+async def reply_to(api, previous, text):
+    response = (await api.responses(previous_response_id=previous, input=text)).json()
+    assert response["store"], response
+    return response["id"]
+
+
+def asked(api):
+    return [content[0] for role, _, *content in said(api) if role == "user"]
+
+
+async def test_a_conversation_takes_room_in_proportion_to_its_length(api, redis):
+    def room():
+        return sum(len(v) for key in redis.keys("*") for v in redis.client.hgetall(key).values())
+
+    api.configure(responses_redis_url=redis.url)
+    noise, previous, sizes = random.Random(1), None, []
+    for turn in range(1, 41):
+        await reply_to(api, previous, "An attempt that is given up")
+        previous = await reply_to(api, previous, noise.randbytes(1000).hex())
+        sizes += [room()] if turn % 20 == 0 else []
+    assert sizes[1] < 2.1 * sizes[0]
+    assert len(redis.keys("guiderail:turns:*")) == 1
+
+
+async def test_every_branch_has_its_own_history_whatever_is_deleted(api, stored_in):
+    dice, histories = random.Random(2), {None: []}
+    for turn in range(60):
+        previous = dice.choice(list(histories)[-4:])
+        response_id = await reply_to(api, previous, str(turn))
+        histories[response_id] = [*histories[previous], str(turn)]
+        assert asked(api) == histories[response_id]
+        if previous and dice.random() < 0.3:
+            assert (await api.http.delete(f"/v1/responses/{previous}")).is_success
+            del histories[previous]
+
+
+async def test_a_turn_renews_all_that_its_history_needs(api, redis):
+    api.configure(redis_url=redis.url, response_expiry_s=100)
+    first = await reply_to(api, None, "a")
+    for branch in "bc":
+        last = first
+        for _ in range(3):
+            last = await reply_to(api, last, branch)
+    api.configure(redis_url=redis.url, response_expiry_s=1000)
+    last = await reply_to(api, last, "d")
+    redis.client.delete(*(key for key in redis.keys("*") if redis.client.ttl(key) <= 100))
+    assert len(redis.keys()) == 3
+    await reply_to(api, last, "e")
+    assert asked(api) == list("acccde")
+
+
+async def test_a_deleted_response_that_nothing_continues_leaves_no_trace(api, redis):
+    api.configure(redis_url=redis.url)
+    await api.http.delete(f"/v1/responses/{await reply_to(api, None, 'a')}")
+    assert redis.keys() == []
+
+
+async def test_an_evicted_history_is_missed_and_never_taken_for_another(api, redis):
+    api.configure(redis_url=redis.url)
+    first = await reply_to(api, None, "a")
+    last = await reply_to(api, await reply_to(api, first, "b"), "c")
+    redis.client.delete(*redis.keys("guiderail:turns:*"))
+    await reply_to(api, await reply_to(api, first, "x"), "y")
+    assert refusal(await api.responses(previous_response_id=last)) == "previous_response_id"
+
+
+async def test_a_history_that_is_evicted_during_a_turn_is_stored_again(api, redis):
+    api.configure(redis_url=redis.url)
+    second = await reply_to(api, await reply_to(api, None, "a"), "b")
+    api.pipeline.admission.clear()
+    third = asyncio.create_task(reply_to(api, second, "c"))
+    await eventually(lambda: asked(api) == list("abc"))
+    redis.client.flushall()
+    api.pipeline.admission.set()
+    await reply_to(api, await third, "d")
+    assert asked(api) == list("abcd")
+
+
+async def test_a_record_that_holds_its_whole_conversation_is_continued(api, redis):
+    api.configure(redis_url=redis.url)
+    output = [{"type": "message", "role": "assistant", "content": "So."}]
+    record = {"response": {"output": output}, "items": [{"role": "user", "content": "a"}, *output]}
+    packed = {name: zstandard.compress(json.dumps(one).encode()) for name, one in record.items()}
+    redis.client.hset("guiderail:response:v1:anonymous:resp_old", mapping=packed)
+    await reply_to(api, await reply_to(api, await reply_to(api, "resp_old", "b"), "c"), "d")
+    assert asked(api) == list("abcd")
+    assert said(api)[1][2] == "So."
 
 
 async def test_a_hung_redis_costs_the_storing_and_not_the_answer(api, redis, monkeypatch):
