@@ -30,6 +30,8 @@ class Caller:
     request_id: str
     session: str | None = None
     pinned_arm: str | None = None
+    agent_session: str | None = None
+    """The name that a coding agent gives its conversation, in a header of its own."""
 
 
 class Run(Source, Protocol):

@@ -1,5 +1,6 @@
 """A RequestError in OpenAI's words and in Anthropic's."""
 
+import re
 from typing import Literal, TypedDict
 
 from guiderail.errors import RequestError
@@ -30,8 +31,12 @@ def openai_error(error: RequestError) -> OpenAIError:
 
 def anthropic_error(error: RequestError) -> AnthropicError:
     kind = _ANTHROPIC_TYPES.get(error.status) or _type(error.status, "api_error")
-    # Anthropic's clients know by these words that it is time to compact the conversation.
-    lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    lead = ""
+    if error.code == "context_length_exceeded":
+        # By these words Claude Code knows to compact, and by the numbers how much must go.
+        counts = re.search(r"(\d+) tokens\D+(\d+) tokens", error.message)
+        excess = counts.expand(r"\2 tokens > \1 maximum. ") if counts else ""
+        lead = f"prompt is too long: {excess}"
     return {"type": "error", "error": _error_object(error, lead + error.message, kind)}
 
 

@@ -1,5 +1,6 @@
 """The ingress's routes."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -8,6 +9,7 @@ from typing import Literal, NoReturn, TypedDict
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from guiderail import versions
 from guiderail.deployments.ingress.contract import Pipeline
 from guiderail.deployments.ingress.http.bodies import (
     Packed,
@@ -16,7 +18,7 @@ from guiderail.deployments.ingress.http.bodies import (
     to_detokenize,
     to_tokenize,
 )
-from guiderail.deployments.ingress.http.gate import Gate, json_response, visitor
+from guiderail.deployments.ingress.http.gate import Cors, Gate, json_response, visitor
 from guiderail.deployments.ingress.http.keys import KeyRing
 from guiderail.deployments.ingress.http.openapi import Operation, openapi_page
 from guiderail.deployments.ingress.http.reply import Reply
@@ -82,6 +84,7 @@ def create_app(
         app.add_route(operation.path, operation.endpoint, [operation.method])
     app.add_route("/openapi.json", openapi)
     app.add_middleware(Gate, KeyRing(settings), behind_serve)
+    app.add_middleware(Cors, settings)
     return app
 
 
@@ -122,6 +125,7 @@ class _Endpoints:
             get("/v1/models", self.list_models, ModelList),
             get("/v1/models/{model:path}", self.get_model, ModelCard),
             get("/status", self.status, Json),
+            get("/version", self.version, dict[str, str | None]),
             get("/health", self.health, Health),
             get("/live", self.live, Live),
         ]
@@ -193,6 +197,10 @@ class _Endpoints:
     async def status(self, request: Request) -> Response:
         """Load, arms and the grammar cache, over the whole cluster."""
         return json_response(await self._pipeline.status())
+
+    async def version(self, request: Request) -> Response:
+        """Guiderail's, vLLM's, Ray's and xgrammar's, on this node."""
+        return json_response(await asyncio.to_thread(versions))
 
     async def health(self, request: Request) -> Response:
         """Whether every model has its least number of replicas."""

@@ -43,6 +43,7 @@ class Packed:
     generation: Generation[PackedPrompt]
     stream: bool
     encoder: Callable[..., Encoder]
+    streamed_refusal: Callable[[RequestError], bytes | None] | None
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def pack(decoded: Decoded, huge: bool) -> Packed:
     generation = replace(sent, model=short(sent.model), prompts=prompts, user=user)
     # An encoder may echo the prompt, so a huge one is rebuilt only once that has fitted a context.
     encoder = partial(_unpickled, pickle.dumps(decoded.encoder)) if huge else decoded.encoder
-    return Packed(generation, decoded.stream, encoder)
+    return Packed(generation, decoded.stream, encoder, decoded.streamed_refusal)
 
 
 def _pack_prompts(

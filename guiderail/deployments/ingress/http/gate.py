@@ -3,15 +3,18 @@
 import logging
 import re
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guiderail.deployments.ingress.contract import Caller
 from guiderail.deployments.ingress.http.keys import ANONYMOUS, KeyRing
+from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import ENGINES_LOST, RequestError
 from guiderail.parsers.dialects.encoding import to_json
 from guiderail.parsers.dialects.error_shapes import anthropic_error, openai_error
@@ -23,6 +26,8 @@ ARM_HEADER = b"x-guiderail-arm"
 CLIENT_GONE = 499
 
 _REQUEST_ID = b"x-request-id"
+# Claude Code's, Codex's in its two spellings, and opencode's.
+_AGENT_SESSIONS = (b"x-claude-code-session-id", b"session-id", b"session_id", b"x-session-affinity")
 _SANE_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -60,6 +65,20 @@ def as_request_error(error: Exception, request_id: str) -> RequestError:
     return RequestError(message, code="internal_error", status=500)
 
 
+class Cors:
+    """Stands before the gate, as a preflight has no key. It follows the config as that changes."""
+
+    def __init__(self, app: ASGIApp, settings: Callable[[], FrontSettings]) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (origins := self._settings().cors_origins):
+            app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["*"])
+        await app(scope, receive, send)
+
+
 class Gate:
     def __init__(self, app: ASGIApp, keys: KeyRing, behind_serve: bool) -> None:
         self._app = app
@@ -75,20 +94,22 @@ class Gate:
         sane = _SANE_ID.fullmatch(given_id) is not None
         request_id = given_id.decode() if sane else str(uuid.uuid4())
         # Serve appends the id that came in to every response, and two copies read as a list.
-        id_header = [] if sane and self._behind_serve else [(_REQUEST_ID, request_id.encode())]
+        names = [b"request-id"] if sane and self._behind_serve else [b"request-id", _REQUEST_ID]
+        id_headers = [(name, request_id.encode()) for name in names]
         started = False
 
         async def send_with_id(message: Message) -> None:
             nonlocal started
             if not started:
                 started = True
-                message["headers"] = [*message["headers"], *id_header]
+                message["headers"] = [*message["headers"], *id_headers]
             await send(message)
 
         try:
             guarded = scope["path"] not in OPEN_PATHS
             owner = await self._keys.owner(_presented(headers)) if guarded else ANONYMOUS
-            caller = Caller(request_id, _text(headers, b"x-session-id"), _text(headers, ARM_HEADER))
+            named = _text(headers, b"x-session-id"), _text(headers, ARM_HEADER)
+            caller = Caller(request_id, *named, _text(headers, *_AGENT_SESSIONS))
             scope["guiderail.visitor"] = Visitor(caller, owner)
             await self._app(scope, receive, send_with_id)
         except Exception as failure:
@@ -118,5 +139,7 @@ def _presented(headers: dict[bytes, bytes]) -> list[bytes]:
     return [key.strip() for key in (bearer, headers.get(b"x-api-key")) if key]
 
 
-def _text(headers: dict[bytes, bytes], name: bytes) -> str | None:
-    return headers.get(name, b"").decode(errors="replace").strip() or None
+def _text(headers: dict[bytes, bytes], *names: bytes) -> str | None:
+    """Of the first that has any."""
+    texts = (headers[name].decode(errors="replace").strip() for name in names if name in headers)
+    return next(filter(None, texts), None)

@@ -16,6 +16,7 @@ from guiderail.deployments.ingress.http.gate import (
     as_request_error,
     json_response,
 )
+from guiderail.errors import RequestError
 from guiderail.parsers.dialects.encoding import Encoder
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,13 @@ class Reply(Response):
 
     async def _run(self, send: Send) -> Response | bytes:
         """Returns what is left to send once the run is closed."""
-        run = await self._pipeline.open(self._packed.generation, self._caller)
+        try:
+            run = await self._pipeline.open(self._packed.generation, self._caller)
+        except RequestError as error:
+            as_frames = self._packed.streamed_refusal
+            if not (as_frames and (frames := as_frames(error))):
+                raise
+            return Response(frames, media_type="text/event-stream")
         try:
             encoder = self._packed.encoder(run)
             if self._packed.stream:

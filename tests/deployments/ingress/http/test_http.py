@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import threading
+from importlib.metadata import version
 
 import pytest
 
@@ -11,7 +12,7 @@ from guiderail import limits
 from guiderail.deployments.ingress.contract import Caller
 from guiderail.deployments.ingress.http import app, keys, reply
 from guiderail.deployments.settings import API_KEYS_VARIABLE
-from guiderail.errors import RequestError
+from guiderail.errors import RequestError, context_exceeded
 from tests.support.replayed_api import HELLO, refusal
 from tests.support.sse import documents
 
@@ -91,6 +92,55 @@ async def test_headers_reach_the_pipeline_and_the_response(api):
     response = await api.chat(headers={"x-request-id": "two words"})
     assert response.headers["x-request-id"] == api.pipeline.caller.request_id != "two words"
     assert (await api.http.get("/nowhere")).headers["x-request-id"]
+
+
+async def test_anthropics_sdk_finds_the_id_of_a_reply_and_of_an_error(api):
+    for model in ("glm47", "nobody"):
+        response = await api.messages(model=model)
+        assert response.headers["request-id"] == api.pipeline.caller.request_id
+
+
+@pytest.mark.parametrize(
+    "header", ["X-Claude-Code-Session-Id", "session-id", "session_id", "x-session-affinity"]
+)
+async def test_an_agents_own_session_header_is_kept_apart_from_ours(api, header):
+    await api.chat(headers={header: "theirs", "x-session-id": "ours"})
+    assert (api.pipeline.caller.session, api.pipeline.caller.agent_session) == ("ours", "theirs")
+
+
+async def test_only_a_listed_origin_may_call_from_a_browser(api, monkeypatch):
+    async def preflight(origin):
+        asked = {
+            "access-control-request-method": "POST",
+            "access-control-request-headers": "x-api-key",
+        }
+        return await api.http.options("/v1/messages", headers=asked | {"origin": origin})
+
+    monkeypatch.setenv(API_KEYS_VARIABLE, "one")
+    ours, allowed = "https://chat.example.com", "access-control-allow-origin"
+    assert allowed not in (await preflight(ours)).headers
+    api.configure(cors_origins=[ours])
+    granted = await preflight(ours)
+    assert (granted.status_code, granted.headers[allowed]) == (200, ours)
+    assert granted.headers["access-control-allow-headers"] == "x-api-key"
+    assert allowed not in (await preflight("https://other.example.com")).headers
+    for key, status in [("one", 200), ("two", 401)]:
+        response = await api.chat(stream=True, headers={"origin": ours, "x-api-key": key})
+        assert (response.status_code, response.headers[allowed]) == (status, ours)
+        assert response.headers["access-control-expose-headers"] == "*"
+
+
+async def test_the_versions_are_those_installed(api):
+    listed = (await api.http.get("/version")).json()
+    assert listed.keys() == {"guiderail", "vllm", "ray", "xgrammar"}
+    assert listed["ray"] == version("ray")
+
+
+@pytest.mark.parametrize("tokens", [9000, "over 9000"])
+async def test_an_overflow_gives_claude_code_its_words_and_numbers(api, tokens):
+    api.pipeline.refusal = context_exceeded(8192, tokens)
+    message = (await api.messages(stream=True)).json()["error"]["message"]
+    assert message.startswith("prompt is too long: 9000 tokens > 8192 maximum")
 
 
 async def test_health_names_missing_models_and_live_does_not_care(api):
