@@ -1,5 +1,8 @@
-# Kimi K3 (about 1.7 TB) on one node of 8 B300 or GB300, drafting with DSpark.
-# Never run on a GPU. The API listens on every interface, so set GUIDERAIL_API_KEYS.
+# Kimi K3 (about 1.7 TB) on one node of 8 B300, drafting with DSpark.
+# Recipe: vllm-project/recipes at 8959cf6, models/moonshotai/Kimi-K3.yaml: single_node_tp on
+# Blackwell, with spec_decoding.
+# For vLLM 0.35: the `gpu-latest` extra, or the image. Never run on a GPU; sizes are arithmetic.
+# The API listens on every interface, so set GUIDERAIL_API_KEYS.
 device: gpu
 http: {host: 0.0.0.0, port: 8000}
 ingress: {replicas: {min: 2, max: 8}}
@@ -10,7 +13,7 @@ models:
     family: kimi_k3
     trust_remote_code: true # vLLM runs the checkpoint's tokenizer and image code
     tensor_parallel: 8
-    max_queued: 128
+    max_queued: 64
     wake_timeout_s: 3600 # loading may take this long
     speculative:
       method: dspark
@@ -18,10 +21,17 @@ models:
       num_speculative_tokens: 8
       draft_sample_method: probabilistic
       rejection_sample_method: block
+    env:
+      VLLM_ALLREDUCE_USE_FLASHINFER: "1"
+      VLLM_ENGINE_READY_TIMEOUT_S: "3600"
     engine:
       gpu_memory_utilization: 0.95
+      # The cache holds about 28 agent turns of 95,000 tokens, each with a state for every draft.
+      max_num_seqs: 24
       load_format: fastsafetensors
+      enable_flashinfer_autotune: false
       enable_prefix_caching: true
-      max_model_len: -1 # as much of the 1048576 as the KV cache holds
-      max_num_seqs: 128
+      kv_cache_dtype: fp8
+      attention_config: {use_prefill_query_quantization: true, mla_prefill_backend: flashinfer}
+      max_model_len: -1 # as much of the recipe's 1048576 as the KV cache holds
       override_generation_config: {top_p: 0.95}

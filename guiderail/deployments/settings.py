@@ -105,6 +105,8 @@ class ModelSettings(EngineSettings):
     """Whether one replica is kept from the turns that were on an engine when it crashed."""
     drain_timeout_s: Seconds = 1800
     """How long a stopping replica may take to finish its streams."""
+    rdma: dict[str, Positive] = {}
+    """Kubernetes resources that each of the model's pods asks for, such as `rdma/ib`."""
 
 
 class GrammarSettings(Settings):

@@ -3,6 +3,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
@@ -12,6 +13,7 @@ from guiderail import versions
 from guiderail.cluster.commands import cli
 from tests.support.checkpoints import tiny_glm
 
+CONFIGS = Path(__file__).parents[2] / "configs"
 MODEL = "models:\n  m:\n    source: ${MODEL}\n"
 KUBERNETES = ("render", "--as", "rayservice")
 
@@ -69,6 +71,7 @@ def test_a_mistake_gets_its_file_line_and_cause(run, command, text, message):
         ("device: gpu\nmodels:\n  m: {source: /no/folder}", ":3: models.m.source: not checked", "warning", "warning"),
         (MODEL + "http: {port: 8080}", ":4: http.port: on Kubernetes", "warning", "error"),
         (MODEL + "    node_labels: {gpu: NVIDIA H200}", ":4: models.m.node_labels.gpu: on Kubernetes", "warning", "error"),
+        (MODEL + "    rdma: {ib: 1}", ":4: models.m.rdma.ib: on Kubernetes", "warning", "error"),
         (MODEL + "    engine: {download_dir: cache}", ":4: models.m.engine.download_dir: is relative", None, "warning"),
         (MODEL + "http: {host: 0.0.0.0}", ":4: http.host: 0.0.0.0 is open", "warning", None),
         (MODEL + "    node_labels: {nvidia.com/gpu.product: NVIDIA-H200}", "", None, None),
@@ -80,6 +83,12 @@ def test_how_grave_it_is_depends_on_where_it_runs(run, text, place, here, on_kub
         status, _, lines = run(text, *command)
         assert [line.startswith(f"{kind}: {place}") for line in lines] == [True] * bool(kind)
         assert status == (kind == "error")
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.iterdir()), ids=lambda path: path.stem)
+def test_our_own_configs_have_no_fault(run, path):
+    status, _, lines = run(path.read_text(), "check", "--as", "rayservice")
+    assert (status, [line for line in lines if "source: not checked" not in line]) == (0, [])
 
 
 def test_all_faults_are_told_at_once(run):

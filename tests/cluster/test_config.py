@@ -113,6 +113,12 @@ def test_aliases_origins_and_template_defaults_are_read_as_meant(load):
     assert config.models["m"].chat_template_kwargs == {"clear_thinking": False}
 
 
+def test_a_models_variables_are_text_as_written_and_its_flags_are_numbers(load):
+    written = "{A: 1, B: 1.10, C: 010, D: true, E: False, F: 'true', G: off, H: , X_PER_TOKEN: 2}"
+    env = load(f"models: {{m: {{source: a/b, env: {written}}}}}").models["m"].env
+    assert list(env.values()) == ["1", "1.10", "010", "1", "0", "true", "off", "", "2"]
+
+
 def test_a_variable_is_data_and_never_yaml(load, monkeypatch):
     monkeypatch.setenv("PASSWORD", "a: [b${C}")
     config = load("models: {m: {source: a/b, node_labels: {x: ${PASSWORD}, y: $${PASSWORD}}}}")
@@ -189,6 +195,13 @@ MODEL = "models:\n  m:\n    source: a/b\n"
         (MODEL + "    aliases: [r]\nroutes: {r: {m: 1}}", ":4: models.m.aliases: `r` already names `r`"),
         (MODEL + "http: {cors_origins: [example.com]}", ":4: http.cors_origins: `example.com` is not `*` or an origin such as https://example.com"),
         (MODEL + "responses_redis_url: db", ":4: responses_redis_url: must be a redis://, rediss:// or unix:// URL"),
+        (MODEL + "    env: {HF_TOKEN: hunter2}", ":4: models.m.env.HF_TOKEN: would show in Ray's dashboard and logs; set it on the nodes instead"),
+        (MODEL + "    env: {https_proxy: 'http://me:hunter2@proxy'}", ":4: models.m.env.https_proxy: would show in Ray's dashboard and logs; set it on the nodes instead"),
+        (MODEL + "    env: {HF_TOKEN=hunter2}", ":4: models.m.env: write NAME: value, with only letters, digits and _ in the name"),
+        (MODEL + "    env: {NCCL-DEBUG: INFO}", ":4: models.m.env.NCCL-DEBUG: write NAME: value, with only letters, digits and _ in the name"),
+        (MODEL + "    env: [A=hunter2]", ":4: models.m.env: should be a mapping of keys to values"),
+        (MODEL + "    env: {A: [hunter2]}", ":4: models.m.env.A: should be a valid string"),
+        (MODEL + "    env: {CUDA_VISIBLE_DEVICES: 0}", ":4: models.m.env.CUDA_VISIBLE_DEVICES: cannot be set here: each node or worker has its own"),
         ("models: {}", ":1: models: needs at least one model"),
         ("models:\n\tm: {}", ":2: indent with spaces, not tabs"),
         (MODEL + "    family: !!python/name:os.system", ":4: models.m.family: the tag tag:yaml.org,2002:python/name:os.system is not supported"),

@@ -13,11 +13,17 @@ from ray.serve.schema import DeploymentSchema, ServeDeploySchema
 
 from guiderail.cluster.commands.render import render_config
 from guiderail.cluster.manifests.serve_config import ROLE_LABEL, SERVE_ENVIRONMENT
+from tests.support.cluster import write_config
 from tests.support.shared import shared_path
 
 ROOT = Path(__file__).parents[2]
 OVERLAYS = ["cpu-trial", "glm-4.7", "glm-and-k3", "kimi-k3-multi-node"]
 each_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @functools.cache
@@ -81,8 +87,7 @@ def test_every_overlay_is_tested():
 
 
 @each_overlay
-def test_the_overlay_is_what_its_config_renders(overlay, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+def test_the_overlay_is_what_its_config_renders(overlay):
     rendered = render_config(ROOT / "configs" / f"{overlay}.yaml", as_ray_service=True)
     kept = (ROOT / "k8s/overlays" / overlay / "rayservice.yaml").read_text()
     assert kept == rendered, "run `make overlays`"
@@ -162,3 +167,26 @@ def test_a_gpu_group_holds_exactly_its_models_replicas(overlay, shapes):
         assert group["maxReplicas"] == engine["autoscaling_config"]["max_replicas"]
         for selector in engine.get("placement_group_bundle_label_selector", []):
             assert selector.items() <= group["labels"].items()
+
+
+def rendered_with(tmp_path, **settings):
+    """The multi-node config's RayService, with its engines' worker group and deployment."""
+    config = yaml.safe_load((ROOT / "configs/kimi-k3-multi-node.yaml").read_text())
+    config["models"]["kimi-k3"] |= settings
+    service = yaml.safe_load(render_config(write_config(tmp_path, config), as_ray_service=True))
+    pool = yaml.safe_load(service["spec"]["serveConfigV2"])["applications"][1]
+    return (
+        service,
+        service["spec"]["rayClusterConfig"]["workerGroupSpecs"][1],
+        pool["deployments"][0],
+    )
+
+
+def test_only_the_pods_of_a_model_with_rdma_get_its_device_and_may_lock_memory(
+    tmp_path, kuberay_schema
+):
+    service, group, _ = rendered_with(tmp_path, rdma={"rdma/ib": 2})
+    jsonschema.Draft4Validator(kuberay_schema).validate(service)
+    assert list(values_of("rdma/ib", service)) == list(values_of("rdma/ib", group)) == [2, 2]
+    assert list(values_of("add", service)) == list(values_of("add", group)) == [["IPC_LOCK"]]
+    assert list(values_of("add", built("kimi-k3-multi-node"))) == []

@@ -27,6 +27,11 @@ def applications(values):
     return {app.name: app for app in schema.applications}
 
 
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 def what_restarts_it(app):
     placement = [(d.ray_actor_options, d.placement_group_bundles) for d in app.deployments]
     return get_app_code_version(app), placement
@@ -53,6 +58,10 @@ def changed(path, value):
         ("ingress.replicas", {"min": 2}, []),
         ("auth.keys_file", "/keys", []),
         ("models.a.source", "org/other", ["model-a"]),
+        ("models.a.aliases", ["claude-*"], []),
+        ("models.a.chat_template_kwargs", {"clear_thinking": False}, []),
+        ("models.a.pin", {"small_files": "new", "weights": "same"}, ["model-a"]),
+        ("models.a.env", {"NCCL_DEBUG": "INFO"}, ["model-a"]),
         ("models.b.tensor_parallel", 2, ["model-b"]),
         ("models.b.engine", {"max_model_len": 10}, ["model-b"]),
     ],
@@ -117,6 +126,16 @@ def test_the_ingress_is_told_the_origins_and_the_redis_of_responses():
     extra = {"http": {"cors_origins": ["https://a.example"]}, "responses_redis_url": "redis://r/2"}
     told = FrontSettings(**applications(CONFIG | extra)["guiderail"].deployments[0].user_config)
     assert (*told.cors_origins, told.responses_redis_url) == ("https://a.example", "redis://r/2")
+
+
+def test_the_responses_redis_is_rendered_unless_it_has_a_password(tmp_path, capsys):
+    def rendered(url):
+        path = write_config(tmp_path, CONFIG | {"responses_redis_url": url})
+        return render_config(path, as_ray_service=False)
+
+    assert "redis://stored:6379" in rendered("redis://stored:6379")
+    assert "hunter2" not in rendered("redis://:hunter2@stored:6379")
+    assert "set GUIDERAIL_RESPONSES_REDIS_URL on the nodes" in capsys.readouterr().err
 
 
 def test_a_ray_service_cannot_listen_on_loopback(tmp_path):

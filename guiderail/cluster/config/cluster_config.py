@@ -24,6 +24,8 @@ ALL_INTERFACES = "0.0.0.0"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,99}")
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*?#@]+")
+_SECRET_NAME = re.compile(r"(?i)SECRET|PASSWORD|(API|ACCESS)_KEY|(?<!PER)(^|_)TOKEN$")
+_SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "VLLM_HOST_IP")
 _HUB_NAMES_OR_PATHS = (("source",), ("speculative", "model"))
 _NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
 
@@ -192,6 +194,10 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
                 yield ("models", name, "aliases"), f"`{alias}`: {_NAME_RULE} *"
             if (owner := named.setdefault(alias, name)) != name:
                 yield ("models", name, "aliases"), f"`{alias}` already names `{owner}`"
+        for variable, value in model.env.items():
+            if fault := _variable_fault(variable, value):
+                # `NAME=value`, as a shell has it, reads as one name.
+                yield ("models", name, "env", *([variable] if "=" not in variable else [])), fault
         if model.pin:
             yield ("models", name, "pin"), "is Guiderail's to set; use engine.revision"
         if "hf_token" in model.engine:
@@ -209,6 +215,16 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
         for arm in weights:
             if arm not in config.models:
                 yield ("routes", route, arm), f"no such model; {suggestion(arm, config.models)}"
+
+
+def _variable_fault(name: str, value: str) -> str | None:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+        return "write NAME: value, with only letters, digits and _ in the name"
+    if _SECRET_NAME.search(name) or re.search(r"://[^/]*:[^/]*@", value):
+        return "would show in Ray's dashboard and logs; set it on the nodes instead"
+    if name.startswith("GUIDERAIL_") or name in _SET_FOR_EACH_WORKER:
+        return "cannot be set here: each node or worker has its own"
+    return None
 
 
 def _paths(values: Any, file: Path) -> Iterator[tuple[Key, Any, str]]:

@@ -29,7 +29,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
 _DECIMAL = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)", re.ASCII)
 _TRUTH = {"true": True, "false": False}
 _UNQUOTED_TRUTH = _TRUTH | {"yes": True, "on": True, "no": False, "off": False}
-_TEXT_SECTIONS = ("node_labels", "aliases")
+_TEXT_SECTIONS = ("node_labels", "aliases", "env")
 _UNTYPED_SECTIONS = ("engine", "speculative", "chat_template_kwargs")
 _TEXT_KEY_ENDINGS = ("source", "revision", "name", "model", "tokenizer", "_dir", "_path", "_file")
 
@@ -128,6 +128,8 @@ class ConfigFile:
             raise self._error(key, f"the tag {node.tag} is not supported")
         text = self._expand(node.value, key)
         section = key[2] if len(key) > 3 and key[0] == "models" else None
+        if section == "env" and not node.style and text.lower() in _TRUTH:
+            return str(int(_TRUTH[text.lower()]))  # vLLM and NCCL read their flags as numbers.
         is_text = section in _TEXT_SECTIONS or (
             key[0] != "routes" and key[-1].endswith(_TEXT_KEY_ENDINGS)
         )

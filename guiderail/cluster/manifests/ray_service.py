@@ -45,6 +45,10 @@ def kubernetes_faults(config: Config) -> Iterator[Finding]:
     if use := _RAY_PORTS.get(config.http.port or 0):
         yield Finding(("http", "port"), f"on Kubernetes, Ray has this port for its {use}")
     for name, model in config.models.items():
+        for resource in model.rdma:
+            if not re.fullmatch(rf"(?!nvidia\.com/gpu$)[a-z0-9.-]+/{_LABEL}", resource):
+                message = "on Kubernetes, this names a device plugin's resource, such as rdma/ib"
+                yield Finding(("models", name, "rdma", resource), message)
         for label, value in model.node_labels.items():
             if not re.fullmatch(
                 rf"([a-z0-9.-]{{1,253}}/)?{_LABEL}=({_LABEL})?", f"{label}={value}"
@@ -205,6 +209,11 @@ def _gpu_group(pods: _Pods, name: str, model: ModelSettings) -> Json:
     gpus = min(workers(model), model.gpus_per_node)
     size = _Size(cpus=4 + 4 * gpus, memory_gib=64 * gpus, shared_memory_gib=4 * gpus, gpus=gpus)
     template = pods.worker("engine", size)
+    if model.rdma:
+        [container] = template["spec"]["containers"]
+        for amounts in container["resources"].values():
+            amounts |= model.rdma
+        container["securityContext"]["capabilities"]["add"] = ["IPC_LOCK"]
     if selector := {k: v for k, v in model.node_labels.items() if not k.startswith("ray.io/")}:
         template["spec"]["nodeSelector"] = selector
     group = _group(_group_name(name), model.replicas.min, model.replicas.max, size.cpus, template)

@@ -122,6 +122,7 @@ spec:
         max_queued_requests: 320
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
+          request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
         logging_config:

@@ -27,14 +27,17 @@ spec:
               speculative:
                 method: mtp
                 num_speculative_tokens: 1
+              grammar_drafts: true
               engine:
-                max_model_len: 65536
-                max_num_seqs: 128
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
               replicas:
                 max: 2
-              max_queued: 128
+                target_requests: 4
+              max_queued: 32
               wake_timeout_s: 1800.0
           keys_required: true
         autoscaling_config:
@@ -63,14 +66,17 @@ spec:
               speculative:
                 method: mtp
                 num_speculative_tokens: 1
+              grammar_drafts: true
               engine:
-                max_model_len: 65536
-                max_num_seqs: 128
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
               replicas:
                 max: 2
-              max_queued: 128
+                target_requests: 4
+              max_queued: 32
               wake_timeout_s: 1800.0
           keys_required: true
         autoscaling_config:
@@ -99,14 +105,17 @@ spec:
               speculative:
                 method: mtp
                 num_speculative_tokens: 1
+              grammar_drafts: true
               engine:
-                max_model_len: 65536
-                max_num_seqs: 128
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
               replicas:
                 max: 2
-              max_queued: 128
+                target_requests: 4
+              max_queued: 32
               wake_timeout_s: 1800.0
           keys_required: true
         autoscaling_config:
@@ -137,9 +146,11 @@ spec:
           speculative:
             method: mtp
             num_speculative_tokens: 1
+          grammar_drafts: true
           engine:
-            max_model_len: 65536
-            max_num_seqs: 128
+            gpu_memory_utilization: 0.95
+            max_model_len: 202752
+            max_num_seqs: 8
             override_generation_config:
               top_p: 0.95
         device: gpu
@@ -148,18 +159,19 @@ spec:
       deployments:
       - name: Engine
         user_config:
-          max_queued: 128
+          max_queued: 32
         autoscaling_config:
           min_replicas: 1
           max_replicas: 2
-          target_ongoing_requests: 96
+          target_ongoing_requests: 4
           upscale_delay_s: 15
           downscale_delay_s: 900
           look_back_period_s: 12
-        max_ongoing_requests: 100256
-        max_queued_requests: 1024
+        max_ongoing_requests: 100040
+        max_queued_requests: 160
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
+          request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
         logging_config:

@@ -29,14 +29,17 @@ spec:
               speculative:
                 method: mtp
                 num_speculative_tokens: 1
+              grammar_drafts: true
               engine:
-                max_model_len: 65536
-                max_num_seqs: 128
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
               replicas:
                 max: 2
-              max_queued: 128
+                target_requests: 4
+              max_queued: 32
               wake_timeout_s: 1800.0
             kimi-k3:
               source: moonshotai/Kimi-K3
@@ -53,13 +56,20 @@ spec:
               trust_remote_code: true
               engine:
                 gpu_memory_utilization: 0.95
+                max_num_seqs: 24
                 load_format: fastsafetensors
+                enable_flashinfer_autotune: false
                 enable_prefix_caching: true
+                kv_cache_dtype: fp8
+                attention_config:
+                  use_prefill_query_quantization: true
+                  mla_prefill_backend: flashinfer
                 max_model_len: -1
-                max_num_seqs: 128
                 override_generation_config:
                   top_p: 0.95
-              max_queued: 128
+              env:
+                VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+                VLLM_ENGINE_READY_TIMEOUT_S: '3600'
               wake_timeout_s: 3600.0
           routes:
             assistant:
@@ -94,14 +104,17 @@ spec:
               speculative:
                 method: mtp
                 num_speculative_tokens: 1
+              grammar_drafts: true
               engine:
-                max_model_len: 65536
-                max_num_seqs: 128
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
               replicas:
                 max: 2
-              max_queued: 128
+                target_requests: 4
+              max_queued: 32
               wake_timeout_s: 1800.0
             kimi-k3:
               source: moonshotai/Kimi-K3
@@ -118,13 +131,20 @@ spec:
               trust_remote_code: true
               engine:
                 gpu_memory_utilization: 0.95
+                max_num_seqs: 24
                 load_format: fastsafetensors
+                enable_flashinfer_autotune: false
                 enable_prefix_caching: true
+                kv_cache_dtype: fp8
+                attention_config:
+                  use_prefill_query_quantization: true
+                  mla_prefill_backend: flashinfer
                 max_model_len: -1
-                max_num_seqs: 128
                 override_generation_config:
                   top_p: 0.95
-              max_queued: 128
+              env:
+                VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+                VLLM_ENGINE_READY_TIMEOUT_S: '3600'
               wake_timeout_s: 3600.0
           routes:
             assistant:
@@ -159,14 +179,17 @@ spec:
               speculative:
                 method: mtp
                 num_speculative_tokens: 1
+              grammar_drafts: true
               engine:
-                max_model_len: 65536
-                max_num_seqs: 128
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
               replicas:
                 max: 2
-              max_queued: 128
+                target_requests: 4
+              max_queued: 32
               wake_timeout_s: 1800.0
             kimi-k3:
               source: moonshotai/Kimi-K3
@@ -183,13 +206,20 @@ spec:
               trust_remote_code: true
               engine:
                 gpu_memory_utilization: 0.95
+                max_num_seqs: 24
                 load_format: fastsafetensors
+                enable_flashinfer_autotune: false
                 enable_prefix_caching: true
+                kv_cache_dtype: fp8
+                attention_config:
+                  use_prefill_query_quantization: true
+                  mla_prefill_backend: flashinfer
                 max_model_len: -1
-                max_num_seqs: 128
                 override_generation_config:
                   top_p: 0.95
-              max_queued: 128
+              env:
+                VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+                VLLM_ENGINE_READY_TIMEOUT_S: '3600'
               wake_timeout_s: 3600.0
           routes:
             assistant:
@@ -226,9 +256,11 @@ spec:
           speculative:
             method: mtp
             num_speculative_tokens: 1
+          grammar_drafts: true
           engine:
-            max_model_len: 65536
-            max_num_seqs: 128
+            gpu_memory_utilization: 0.95
+            max_model_len: 202752
+            max_num_seqs: 8
             override_generation_config:
               top_p: 0.95
         device: gpu
@@ -237,18 +269,19 @@ spec:
       deployments:
       - name: Engine
         user_config:
-          max_queued: 128
+          max_queued: 32
         autoscaling_config:
           min_replicas: 1
           max_replicas: 2
-          target_ongoing_requests: 96
+          target_ongoing_requests: 4
           upscale_delay_s: 15
           downscale_delay_s: 900
           look_back_period_s: 12
-        max_ongoing_requests: 100256
-        max_queued_requests: 1024
+        max_ongoing_requests: 100040
+        max_queued_requests: 160
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
+          request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
         logging_config:
@@ -289,30 +322,39 @@ spec:
           trust_remote_code: true
           engine:
             gpu_memory_utilization: 0.95
+            max_num_seqs: 24
             load_format: fastsafetensors
+            enable_flashinfer_autotune: false
             enable_prefix_caching: true
+            kv_cache_dtype: fp8
+            attention_config:
+              use_prefill_query_quantization: true
+              mla_prefill_backend: flashinfer
             max_model_len: -1
-            max_num_seqs: 128
             override_generation_config:
               top_p: 0.95
+          env:
+            VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+            VLLM_ENGINE_READY_TIMEOUT_S: '3600'
         device: gpu
         redis_url: null
         warm_keys: 64
       deployments:
       - name: Engine
         user_config:
-          max_queued: 128
+          max_queued: 64
         autoscaling_config:
           min_replicas: 1
           max_replicas: 1
-          target_ongoing_requests: 96
+          target_ongoing_requests: 18
           upscale_delay_s: 15
           downscale_delay_s: 900
           look_back_period_s: 12
-        max_ongoing_requests: 100256
-        max_queued_requests: 512
+        max_ongoing_requests: 100088
+        max_queued_requests: 176
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
+          request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
         logging_config:
@@ -320,6 +362,10 @@ spec:
         ray_actor_options:
           num_cpus: 8
           num_gpus: 8
+          runtime_env:
+            env_vars:
+              VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+              VLLM_ENGINE_READY_TIMEOUT_S: '3600'
         placement_group_bundles:
         - CPU: 8
           GPU: 8

@@ -27,13 +27,24 @@ spec:
               pipeline_parallel: 2
               trust_remote_code: true
               engine:
-                gpu_memory_utilization: 0.95
+                gpu_memory_utilization: 0.9
+                max_num_batched_tokens: 8192
+                max_num_seqs: 64
                 load_format: fastsafetensors
+                enable_flashinfer_autotune: false
                 enable_prefix_caching: true
+                kv_cache_dtype: fp8
+                attention_config:
+                  use_prefill_query_quantization: true
+                  mla_prefill_backend: flashinfer
                 max_model_len: -1
-                max_num_seqs: 128
                 override_generation_config:
                   top_p: 0.95
+              env:
+                NCCL_CUMEM_ENABLE: '1'
+                VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+                VLLM_ENGINE_READY_TIMEOUT_S: '3600'
+                VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
               max_queued: 128
               wake_timeout_s: 3600.0
           keys_required: true
@@ -63,13 +74,24 @@ spec:
               pipeline_parallel: 2
               trust_remote_code: true
               engine:
-                gpu_memory_utilization: 0.95
+                gpu_memory_utilization: 0.9
+                max_num_batched_tokens: 8192
+                max_num_seqs: 64
                 load_format: fastsafetensors
+                enable_flashinfer_autotune: false
                 enable_prefix_caching: true
+                kv_cache_dtype: fp8
+                attention_config:
+                  use_prefill_query_quantization: true
+                  mla_prefill_backend: flashinfer
                 max_model_len: -1
-                max_num_seqs: 128
                 override_generation_config:
                   top_p: 0.95
+              env:
+                NCCL_CUMEM_ENABLE: '1'
+                VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+                VLLM_ENGINE_READY_TIMEOUT_S: '3600'
+                VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
               max_queued: 128
               wake_timeout_s: 3600.0
           keys_required: true
@@ -99,13 +121,24 @@ spec:
               pipeline_parallel: 2
               trust_remote_code: true
               engine:
-                gpu_memory_utilization: 0.95
+                gpu_memory_utilization: 0.9
+                max_num_batched_tokens: 8192
+                max_num_seqs: 64
                 load_format: fastsafetensors
+                enable_flashinfer_autotune: false
                 enable_prefix_caching: true
+                kv_cache_dtype: fp8
+                attention_config:
+                  use_prefill_query_quantization: true
+                  mla_prefill_backend: flashinfer
                 max_model_len: -1
-                max_num_seqs: 128
                 override_generation_config:
                   top_p: 0.95
+              env:
+                NCCL_CUMEM_ENABLE: '1'
+                VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+                VLLM_ENGINE_READY_TIMEOUT_S: '3600'
+                VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
               max_queued: 128
               wake_timeout_s: 3600.0
           keys_required: true
@@ -137,13 +170,24 @@ spec:
           pipeline_parallel: 2
           trust_remote_code: true
           engine:
-            gpu_memory_utilization: 0.95
+            gpu_memory_utilization: 0.9
+            max_num_batched_tokens: 8192
+            max_num_seqs: 64
             load_format: fastsafetensors
+            enable_flashinfer_autotune: false
             enable_prefix_caching: true
+            kv_cache_dtype: fp8
+            attention_config:
+              use_prefill_query_quantization: true
+              mla_prefill_backend: flashinfer
             max_model_len: -1
-            max_num_seqs: 128
             override_generation_config:
               top_p: 0.95
+          env:
+            NCCL_CUMEM_ENABLE: '1'
+            VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+            VLLM_ENGINE_READY_TIMEOUT_S: '3600'
+            VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
         device: gpu
         redis_url: null
         warm_keys: 64
@@ -154,20 +198,27 @@ spec:
         autoscaling_config:
           min_replicas: 1
           max_replicas: 1
-          target_ongoing_requests: 96
+          target_ongoing_requests: 48
           upscale_delay_s: 15
           downscale_delay_s: 900
           look_back_period_s: 12
-        max_ongoing_requests: 100256
-        max_queued_requests: 512
+        max_ongoing_requests: 100192
+        max_queued_requests: 384
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
+          request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
         logging_config:
           enable_access_log: false
         ray_actor_options:
           num_cpus: 1
+          runtime_env:
+            env_vars:
+              NCCL_CUMEM_ENABLE: '1'
+              VLLM_ALLREDUCE_USE_FLASHINFER: '1'
+              VLLM_ENGINE_READY_TIMEOUT_S: '3600'
+              VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
         placement_group_bundles:
         - CPU: 1
           GPU: 1
