@@ -69,7 +69,9 @@ MOVED = {
     "deployments.ingress.dialects.anthropic.encoder": "parsers.dialects.anthropic.encoder",
     "deployments.ingress.dialects.blocks": "parsers.dialects.blocks",
     "deployments.ingress.dialects.chat": "parsers.dialects.chat",
-    "deployments.ingress.dialects.chat.decoder": "parsers.dialects.chat.decoder",
+    "deployments.ingress.dialects.chat.decoder": (
+        "parsers.dialects.chat.decoder parsers.dialects.parts"
+    ),
     "deployments.ingress.dialects.chat.encoder": "parsers.dialects.chat.encoder",
     "deployments.ingress.dialects.chat.fold": "parsers.dialects.chat.fold",
     "deployments.ingress.dialects.chunks": "parsers.dialects.chunks",
@@ -82,9 +84,7 @@ MOVED = {
     "deployments.ingress.dialects.models": "parsers.dialects.models",
     "deployments.ingress.dialects.packed_reasoning": "parsers.dialects.packed_reasoning",
     "deployments.ingress.dialects.responses": "parsers.dialects.responses",
-    "deployments.ingress.dialects.responses.custom_input": (
-        "parsers.dialects.responses.custom_input"
-    ),
+    "deployments.ingress.dialects.responses.custom_input": ("parsers.dialects.custom_input"),
     "deployments.ingress.dialects.responses.decoder": "parsers.dialects.responses.decoder",
     "deployments.ingress.dialects.responses.encoder": "parsers.dialects.responses.encoder",
     "deployments.ingress.dialects.responses.items": "parsers.dialects.responses.items",

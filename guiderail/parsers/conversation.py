@@ -23,6 +23,10 @@ class Tool(msgspec.Struct, frozen=True, array_like=True):
     strict: bool = False
     param: str = "tools"
     """Where the request declared it, for errors."""
+    deferred: bool = False
+    """It may be called, but is shown only where a message loads it."""
+    input_grammar: tuple[str, str] | None = None
+    """The syntax (`lark` or `regex`) and the definition that bind a custom tool's `input`."""
 
     def parameters(self) -> Any:
         """The schema of the arguments as sent, valid or not; None where there is none."""
@@ -81,6 +85,15 @@ class Conversation(msgspec.Struct, frozen=True, array_like=True, tag="chat"):
     """minimal, low, medium, high, xhigh or max. A family takes its nearest level."""
     template_kwargs: str = "{}"
     """A JSON object of further template variables, without those that decide thinking."""
+    prefill: Literal["reasoning", "answer"] | None = None
+    """Where the turn goes on, if the last message is its start."""
+    left_out: tuple[str, ...] = ()
+    """As `Prompt.left_out`, so far."""
+
+    @property
+    def history(self) -> tuple[Message, ...]:
+        """The messages before the turn that is asked for."""
+        return self.messages[:-1] if self.prefill else self.messages
 
     @property
     def offered_tools(self) -> tuple[Tool, ...]:
@@ -90,7 +103,7 @@ class Conversation(msgspec.Struct, frozen=True, array_like=True, tag="chat"):
 
     def terms(self) -> "Conversation":
         """All that a grammar or a parser depends on, which leaves out the history."""
-        return msgspec.structs.replace(self, messages=(), tools=self.offered_tools)
+        return msgspec.structs.replace(self, messages=(), tools=self.offered_tools, left_out=())
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

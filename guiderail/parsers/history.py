@@ -1,14 +1,20 @@
 """Readings of a conversation that every family's prompt needs."""
 
+import hashlib
+import io
+import threading
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from cachetools import LRUCache, cached
 from msgspec.structs import replace
 
 from guiderail.errors import RequestError
-from guiderail.parsers.conversation import Image, Message
+from guiderail.parsers.conversation import Conversation, Image, Message
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+UNNAMED_TOOL = "unknown"
+"""Stands for the tool of a call with no name, and of a result with no call."""
 
 
 def nearest_effort(effort: str, levels: Sequence[str]) -> str:
@@ -23,6 +29,53 @@ def nearest_effort(effort: str, levels: Sequence[str]) -> str:
 
 def image_refusal(image: Image) -> RequestError:
     return RequestError("This model takes text only, and cannot be shown images", param=image.param)
+
+
+def note(what: str) -> str:
+    return f"[The {what} that was here is left out: you cannot be shown it.]"
+
+
+def newest_from_user(messages: Sequence[Message]) -> int | None:
+    """The index of the one message that may be refused for what it holds.
+
+    Beside tools' results there is none: agents send what a tool returned as the user's, too.
+    """
+    newest = None
+    for index in reversed(range(len(messages))):
+        role = messages[index].role
+        if role == "tool":
+            return None
+        if role == "assistant":
+            break
+        if role == "user" and newest is None:
+            newest = index
+    return newest
+
+
+def with_unreadable_images_noted(conversation: Conversation, *, takes_images: bool) -> Conversation:
+    messages, newest = list(conversation.messages), newest_from_user(conversation.messages)
+    left_out = conversation.left_out
+    for index, message in enumerate(messages):
+        for place, part in enumerate(message.content if index != newest else ()):
+            if isinstance(part, Image) and not (takes_images and _decodes(part.data)):
+                content = list(messages[index].content)
+                content[place] = note("image")
+                messages[index] = replace(message, content=tuple(content))
+                left_out += () if "image" in left_out else ("image",)
+    return replace(conversation, messages=tuple(messages), left_out=left_out)
+
+
+@cached(LRUCache(16_384), key=lambda data: hashlib.sha256(data).digest(), lock=threading.Lock())
+def _decodes(data: bytes) -> bool:
+    """A file that was cut short has a sound header, and an engine would refuse it at every turn."""
+    from PIL import Image as Pillow
+
+    try:
+        with Pillow.open(io.BytesIO(data)) as image:
+            image.load()
+    except Exception:  # Each of Pillow's readers fails in its own way.
+        return False
+    return True
 
 
 def text_of(message: Message) -> str:

@@ -44,7 +44,9 @@ def whole_turn(
     if answer is None:
         root = f"{turn.reasoning} {turn.calls if forced else turn.free}".strip()
         spec = rules.render(root)
-        estimated_s = len(spec) * _SECONDS_A_CHARACTER + rules.walks * _SECONDS_A_WALK
+        estimated_s: float | None = len(spec) * _SECONDS_A_CHARACTER + rules.walks * _SECONDS_A_WALK
+        if any(tool.input_grammar for tool in conversation.callable_tools):
+            estimated_s = None  # A client wrote part of it, so it is compiled under a deadline.
         return Constraint(ConstraintType.FULL_ASSISTANT_EBNF, Syntax.EBNF, spec, estimated_s)
     if not (turn.reasoning or turn.calls or turn.before_answer or turn.after_answer):
         return plain_constraint(answer)
@@ -67,6 +69,7 @@ def _tools_need_grammar(conversation: Conversation, level: GrammarLevel) -> bool
         or conversation.tool_choice != "auto"
         or not conversation.parallel_tool_calls
         or conversation.callable_tools != offered
+        or any(tool.input_grammar for tool in offered)
     )
 
 

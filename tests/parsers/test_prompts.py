@@ -1,5 +1,6 @@
 """What every family's prompt promises, on model files that the tests build."""
 
+import base64
 import json
 import shutil
 
@@ -18,6 +19,7 @@ from tests.support.model_files import (
     smollm2_files,
     thinking_chatml_files,
 )
+from tests.support.replayed_api import PNG
 from tests.support.turns import asking, conversation_of, function, xtml
 
 TEMPLATED = [glm_files, smollm2_files, thinking_chatml_files]
@@ -178,18 +180,23 @@ def test_k3_takes_its_nearest_effort(effort, level):
     assert f"`thinking_effort={level}`" in text
 
 
-def test_k3_refuses_a_result_from_no_known_tool():
-    with pytest.raises(RequestError, match="answers no call"):
-        family_of(k3_files()).prompt(Conversation((Message("tool", ("6",), tool_call_id="1"),)))
+def test_a_later_system_message_reaches_a_template_that_refuses_one(tmp_path):
+    refusing = (
+        "{%- if 'system' in messages[1:] | map(attribute='role') %}{{ raise_exception('No') }}"
+    )
+    family = with_template(tmp_path, refusing + "{% endif %}" + GLM_TEMPLATE)
+    messages = (Message("system", ("A",)), *HELLO, Message("system", ("B",)))
+    assert "<|system|>A<|user|>Hello<|user|>B" in shown(family, Conversation(messages))
 
 
 def test_only_real_images_give_the_placeholders_ids():
     family = family_of(k3_files())
-    conversation = with_text_everywhere(IMAGE_PLACEHOLDER, Image(b"first"), Image(b"second"))
+    files = tuple(base64.b64decode(PNG) + tail for tail in (b"first", b"second"))
+    conversation = with_text_everywhere(IMAGE_PLACEHOLDER, *map(Image, files))
     prompt, slot = family.prompt(conversation), family.vocabulary.encode_text(IMAGE_PLACEHOLDER)
     token_ids = prompt.token_ids
     slots = [at for at in range(len(token_ids)) if token_ids[at : at + len(slot)] == slot]
-    assert prompt.images == (b"first", b"second")
+    assert prompt.images == files
     assert slots == [slots[0], slots[0] + len(slot)]
     as_text = with_text_everywhere(IMAGE_PLACEHOLDER, IMAGE_PLACEHOLDER, IMAGE_PLACEHOLDER)
     assert shown(family, conversation) == shown(family, as_text)

@@ -8,6 +8,7 @@ from guiderail.parsers.checkpoint.chat_template import ChatTemplate, declared_to
 from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
+from guiderail.parsers.history import with_unreadable_images_noted
 
 
 class ChatML(Family):
@@ -23,10 +24,12 @@ class ChatML(Family):
         return self._template.thinks(conversation)
 
     def prompt(self, conversation: Conversation) -> Prompt:
+        conversation = with_unreadable_images_noted(conversation, takes_images=False)
         messages, tools = self._template.messages(conversation), declared_tools(conversation)
         if self._tools_as_text:
             messages, tools = self._tools_as_text.rewrite(messages, tools), []
-        return Prompt(self._template.encode(self._template.render(conversation, messages, tools)))
+        rendered = self._template.render(conversation, messages, tools)
+        return Prompt(self._template.encode(rendered), left_out=conversation.left_out)
 
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
         thinking = self.thinks(conversation)

@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from guiderail.errors import RequestError
 from guiderail.parsers.checkpoint.files import Checkpoint, CheckpointError
-from guiderail.parsers.conversation import Conversation, Message
+from guiderail.parsers.conversation import Conversation, Message, Tool
 from guiderail.parsers.history import (
     EFFORTS,
     nearest_effort,
@@ -27,6 +27,7 @@ from guiderail.parsers.model_json import parse_json
 
 Json = dict[str, Any]
 _GREETING = [{"role": "user", "content": "Hi"}]
+_LATER_TOOLS = "From here on you may also call these tools, in the same way:\n<tools>\n{}\n</tools>"
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -78,6 +79,7 @@ class ChatTemplate:
         self._always_thinks = self._knows_reasoning and self.ends_in_reasoning(direct)
         self._can_think = self._knows_reasoning and (self._always_thinks or thinking != direct)
         self._efforts = self._own_efforts() if "reasoning_effort" in source else []
+        self._later_system_role = "system" if self._shows_later_system_message() else "user"
 
     def markup(self, text: str) -> str:
         """Our own text, with its markers made to count as the template's."""
@@ -87,7 +89,7 @@ class ChatTemplate:
         )
 
     def thinks(self, conversation: Conversation) -> bool:
-        return self._always_thinks or (self._can_think and conversation.thinking is not False)
+        return conversation.prefill != "answer" and self._may_think(conversation)
 
     def ends_in_reasoning(self, rendered: str) -> bool:
         return rendered.rstrip().endswith(self.markup("<think>"))
@@ -97,11 +99,21 @@ class ChatTemplate:
         return self._render({"messages": _GREETING, **variables})
 
     def messages(self, conversation: Conversation) -> list[Json]:
-        return [
-            self._message(message)
-            for message in with_results_in_call_order(conversation.messages)
-            if not message.tools or any(message.content)
-        ]
+        """A tool that comes later is declared in its place, so that the top stays as it was."""
+        at_top = {tool.declaration for tool in _tools_at_top(conversation)}
+        messages: list[Json] = []
+        for message in with_results_in_call_order(conversation.history):
+            later = [t.declaration for t in message.tools if t.declaration not in at_top]
+            if message.tools and not later and not any(message.content):
+                continue
+            shown = self._message(message)
+            if later:
+                declared = _LATER_TOOLS.format("\n".join(later))
+                shown["content"] = f"{declared}\n\n{shown['content']}".rstrip("\n")
+            if messages and message.role == "system":
+                shown["role"] = self._later_system_role
+            messages.append(shown)
+        return messages
 
     def render(self, conversation: Conversation, messages: list[Json], tools: list[Json]) -> str:
         variables = json.loads(conversation.template_kwargs)
@@ -112,14 +124,21 @@ class ChatTemplate:
                     f"The server sets the template variable {name}",
                     param=f"chat_template_kwargs.{name}",
                 )
-        thinking = variables["enable_thinking"] = self.thinks(conversation)
+        if "clear_thinking" in variables:  # Qwen's templates have their own word for it.
+            variables["preserve_thinking"] = not variables["clear_thinking"]
+        begun = self._message(conversation.messages[-1]) if conversation.prefill else {}
+        thought = begun.get("reasoning_content", "")
+        thinking = self._may_think(conversation) if thought else self.thinks(conversation)
+        thinking = variables["enable_thinking"] = thinking or self._always_thinks
         if conversation.effort and self._efforts:
             variables["reasoning_effort"] = nearest_effort(conversation.effort, self._efforts)
         rendered = self._render(variables)
         # Some templates leave the opening marker to the model. Our turns start after it.
         if thinking and not self.ends_in_reasoning(rendered):
             rendered += self.markup("<think>\n")
-        return rendered
+        if thinking:
+            rendered += thought + ("" if self.thinks(conversation) else self.markup("</think>"))
+        return rendered + str(begun.get("content", ""))
 
     def encode(self, rendered: str) -> list[int]:
         token_ids: list[int] = []
@@ -142,6 +161,16 @@ class ChatTemplate:
             raise RequestError(
                 f"The model's chat template refuses this conversation: {reason}", param="messages"
             ) from None
+
+    def _may_think(self, conversation: Conversation) -> bool:
+        return self._always_thinks or (self._can_think and conversation.thinking is not False)
+
+    def _shows_later_system_message(self) -> bool:
+        try:
+            later = {"role": "system", "content": "later_system_message"}
+            return later["content"] in self.probe(messages=[*_GREETING, later])
+        except RequestError:
+            return False
 
     def _own_efforts(self) -> list[str]:
         """The levels that the template writes out when it is given them."""
@@ -178,7 +207,19 @@ class ChatTemplate:
 
 
 def declared_tools(conversation: Conversation) -> list[Json]:
-    return [json.loads(tool.declaration) for tool in conversation.offered_tools]
+    return [json.loads(tool.declaration) for tool in _tools_at_top(conversation)]
+
+
+def _tools_at_top(conversation: Conversation) -> list[Tool]:
+    """With no others, the first late tools go there too: only the top says how to write a call."""
+    tools = [tool for tool in conversation.tools if not tool.deferred]
+    begun = False
+    for message in conversation.messages:
+        begun = begun or message.role != "system"
+        if begun and tools:
+            break
+        tools += message.tools
+    return list({tool.name: tool for tool in tools}.values())
 
 
 def _as_object(arguments: str) -> Json:

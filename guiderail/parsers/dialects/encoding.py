@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypedDict
 import msgspec
 
 from guiderail.errors import RequestError
+from guiderail.parsers.dialects.client_json import Json, parse_body
 from guiderail.parsers.dialects.generation import (
     ChoiceEvent,
     Finish,
@@ -76,6 +77,7 @@ class FoldedCall:
     id: str
     name: str
     arguments: list[str] = field(default_factory=list)
+    complete: bool = False
 
 
 @dataclass
@@ -101,8 +103,8 @@ class FoldedChoice:
                     self.logprobs += tokens
                 case Finish():
                     self.finish = event
-                case CallEnd():
-                    pass
+                case CallEnd(index):
+                    self.calls[index].complete = True
 
 
 class SchemaMisfit(TypedDict):
@@ -155,6 +157,14 @@ def token_logprobs(tokens: Iterable[Logprob]) -> list[TokenLogprob]:
 
 def _logprob(token: bytes, logprob: float) -> TopLogprob:
     return {"token": token.decode(errors="replace"), "logprob": logprob, "bytes": list(token)}
+
+
+def parse_arguments(text: str) -> Json:
+    """Without a grammar a model may write something else, which is passed on, not lost."""
+    try:
+        return parse_body(text.encode())
+    except RequestError:
+        return {"INVALID_JSON": text}
 
 
 def data_frame(document: Any) -> bytes:

@@ -13,7 +13,7 @@ T = TypeVar("T")
 Body = TypeVar("Body", bound=msgspec.Struct)
 
 Neutral = Mapping[str, tuple[Any, ...]]
-"""Fields that we cannot honour, with the values, beside null, that ask for nothing."""
+"""Fields that we cannot honour, by path, with the values, beside null, that ask for nothing."""
 
 _FAULT = re.compile(r"(?P<what>.*?)(?: - at `\$(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(\w+)`")
@@ -66,9 +66,13 @@ def read(value: Any, kind: type[T], param: str = "") -> T:
 
 def read_body(body: Json, kind: type[Body], refused: Neutral) -> Body:
     """Reads fields in the type's order, so the first error does not depend on the client's."""
-    for name, neutral in refused.items():
-        if body.get(name) is not None and body[name] not in neutral:
-            raise unsupported(name)
+    for path, neutral in refused.items():
+        outer, _, inner = path.partition(".")
+        value = body.get(outer)
+        if inner:
+            value = value.get(inner) if isinstance(value, dict) else None
+        if value is not None and value not in neutral:
+            raise unsupported(path)
     given = {name: body[name] for name in kind.__struct_fields__ if body.get(name) is not None}
     return read(given, kind)
 

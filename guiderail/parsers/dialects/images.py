@@ -37,8 +37,8 @@ class Images:
         except ValueError:
             raise invalid(param, "is not valid base64") from None
         pixels = _pixels(data, param)
-        self._pixels += pixels
         limits.enforce(pixels, limits.IMAGE_PIXELS, "pixels in an image", param)
+        self._pixels += pixels
         limits.enforce(self._pixels, limits.ALL_IMAGE_PIXELS, "pixels in all images", param)
         return Image(data, param)
 

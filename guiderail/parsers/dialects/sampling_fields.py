@@ -50,6 +50,7 @@ UNSUPPORTED: Neutral = {
     "return_routed_experts": (False,),
     "return_prompt_text": (False,),
     "return_token_offsets": (False,),
+    "priority": (0,),
 }
 
 
@@ -83,6 +84,7 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     ignore_eos: bool | None = None
     custom_params: dict[str, Any] | None = None
     vllm_xargs: dict[str, Any] | None = None
+    do_sample: bool | None = None
 
 
 Options = TypeVar("Options", bound=SamplingOptions)
@@ -168,7 +170,7 @@ def settle(sent: SamplingOptions) -> tuple[Sampling, tuple[str, ...]]:
     sampling = Sampling(
         max_tokens=_max_tokens(options),
         min_tokens=options.min_tokens or options.min_new_tokens or 0,
-        temperature=options.temperature,
+        temperature=0.0 if options.do_sample is False else options.temperature,
         top_p=options.top_p,
         top_k=options.top_k,
         min_p=options.min_p,

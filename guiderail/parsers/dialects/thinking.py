@@ -6,14 +6,14 @@ Where spellings disagree, the one nearest to the model wins: the template's vari
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.dialects.answer_format import GenerationOptions
 from guiderail.parsers.dialects.client_json import Json, json_text
-from guiderail.parsers.dialects.fields import first_set, invalid, quoted, read
+from guiderail.parsers.dialects.fields import first_set, invalid, quoted, read, unsupported
 from guiderail.parsers.dialects.sampling_fields import INT32_MAX
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -26,6 +26,7 @@ _SWITCH = {
     "auto": None,
 }
 _NO_BUDGET = -1
+_ALL_TURNS = -1
 
 
 class ThinkingObject(msgspec.Struct):
@@ -36,6 +37,7 @@ class ThinkingObject(msgspec.Struct):
     budget_tokens: int | None = None
     clear_thinking: bool | None = None
     display: str | None = None
+    keep: Literal["all", "interleaved"] | None = None
 
 
 class ReasoningObject(msgspec.Struct):
@@ -45,6 +47,23 @@ class ReasoningObject(msgspec.Struct):
     enabled: bool | None = None
     max_tokens: int | None = None
     exclude: bool | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+
+
+class KeptTurns(msgspec.Struct):
+    type: str
+    value: int = 1
+
+
+class ContextEdit(msgspec.Struct):
+    """Only the type `clear_thinking_20251015` is served."""
+
+    type: str
+    keep: Literal["all"] | KeptTurns | None = None
+
+
+class ContextManagement(msgspec.Struct):
+    edits: list[ContextEdit] | None = None
 
 
 class OutputConfig(msgspec.Struct):
@@ -67,6 +86,11 @@ class TurnOptions(GenerationOptions, kw_only=True):
     thinking_token_budget: int | None = None
     max_thinking_tokens: int | None = None
     thinking_budget: int | None = None
+    clear_thinking: bool | None = None
+    preserve_thinking: bool | None = None
+    reasoning_history: Literal["disabled", "interleaved", "preserved"] | None = None
+    context_management: ContextManagement | list[ContextEdit] | None = None
+    verbosity: str | None = None
     prompt_cache_key: str | None = None
 
 
@@ -76,6 +100,8 @@ class _TemplateSwitches(msgspec.Struct):
     thinking_effort: str | None = None
     reasoning_effort: str | None = None
     thinking_budget: int | None = None
+    clear_thinking: bool | None = None
+    preserve_thinking: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +111,8 @@ class Thinking:
     budget: int | None
     template_kwargs: str
     """The client's other template variables."""
+    kept_turns: int | None = None
+    """How many of the last turns keep their reasoning, where a request sets a limit."""
 
 
 def decide_thinking(options: TurnOptions) -> Thinking:
@@ -124,10 +152,14 @@ def decide_thinking(options: TurnOptions) -> Thinking:
     # A template reads a null variable as false, and an absent one as its default.
     variables = {
         name: value
-        for name, value in ({"clear_thinking": thinking.clear_thinking} | kwargs).items()
+        for name, value in kwargs.items()
         if value is not None and name not in _TemplateSwitches.__struct_fields__
     }
-    return Thinking(on, None if effort == "none" else effort, budget, json_text(variables))
+    kept = _kept_turns(options, template, thinking, reasoning)
+    if kept is not None:
+        variables["clear_thinking"] = kept == 0
+    kept = None if kept == _ALL_TURNS else kept
+    return Thinking(on, None if effort == "none" else effort, budget, json_text(variables), kept)
 
 
 def with_template_defaults(conversation: Conversation, defaults: Json) -> Conversation:
@@ -144,6 +176,40 @@ def with_template_defaults(conversation: Conversation, defaults: Json) -> Conver
     )
 
 
+def _kept_turns(
+    options: TurnOptions,
+    template: _TemplateSwitches,
+    thinking: ThinkingObject,
+    reasoning: ReasoningObject,
+) -> int | None:
+    """None leaves it to the model's own format."""
+    edited = _edited_turns(options.context_management)
+    keeps_all = first_set(
+        None if template.clear_thinking is None else not template.clear_thinking,
+        template.preserve_thinking,
+        None if thinking.clear_thinking is None else not thinking.clear_thinking,
+        thinking.keep and thinking.keep == "all",
+        None if options.clear_thinking is None else not options.clear_thinking,
+        options.preserve_thinking,
+        options.reasoning_history and options.reasoning_history == "preserved",
+        None if reasoning.context in (None, "auto") else reasoning.context == "all_turns",
+    )
+    return edited if keeps_all is None else _ALL_TURNS if keeps_all else 0
+
+
+def _edited_turns(sent: ContextManagement | list[ContextEdit] | None) -> int | None:
+    is_object, turns = isinstance(sent, ContextManagement), None
+    for index, edit in enumerate(
+        (sent.edits if isinstance(sent, ContextManagement) else sent) or ()
+    ):
+        param = f"context_management{'.edits' if is_object else ''}[{index}]"
+        if not edit.type.startswith("clear_thinking_"):
+            raise unsupported(f"{param}.type", f"the edit {quoted(edit.type)}")
+        keep = KeptTurns("all") if edit.keep == "all" else edit.keep or KeptTurns("thinking_turns")
+        turns = _ALL_TURNS if keep.type == "all" else max(keep.value, 0)
+    return turns
+
+
 def _as_object(thinking: ThinkingObject | bool | None) -> ThinkingObject:
     if isinstance(thinking, bool):
         return ThinkingObject("enabled" if thinking else "disabled")
@@ -156,6 +222,7 @@ def _as_object(thinking: ThinkingObject | bool | None) -> ThinkingObject:
 
 def _effort(spellings: dict[str, str | None]) -> str | None:
     efforts = {param: effort.lower() for param, effort in spellings.items() if effort}
+    efforts = {param: "max" if effort == "ultra" else effort for param, effort in efforts.items()}
     for param, effort in efforts.items():
         if effort not in EFFORTS:
             raise invalid(param, f"must be one of {', '.join(EFFORTS)}, not {quoted(effort)}")

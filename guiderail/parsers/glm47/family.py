@@ -7,6 +7,7 @@ from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
 from guiderail.parsers.glm47.grammar import turn_constraint
 from guiderail.parsers.glm47.output import MARKERS, GlmParser
+from guiderail.parsers.history import with_unreadable_images_noted
 
 
 class Glm47(Family):
@@ -21,8 +22,10 @@ class Glm47(Family):
         return self._template.thinks(conversation)
 
     def prompt(self, conversation: Conversation) -> Prompt:
+        conversation = with_unreadable_images_noted(conversation, takes_images=False)
         messages, tools = self._template.messages(conversation), declared_tools(conversation)
-        return Prompt(self._template.encode(self._template.render(conversation, messages, tools)))
+        rendered = self._template.render(conversation, messages, tools)
+        return Prompt(self._template.encode(rendered), left_out=conversation.left_out)
 
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
         thinking = self.thinks(conversation)

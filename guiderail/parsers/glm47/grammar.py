@@ -84,4 +84,9 @@ class _Arguments:
                 options += [f"{value} {self._value_end}" for value in values]
             return self._rules.choice(options) if options else None
 
-        return ObjectFormat(self._syntax, self._other_keys, after_key)
+        return ObjectFormat(
+            self._syntax,
+            self._other_keys,
+            after_key,
+            lambda string: f"{string(Characters.as_text)} {self._value_end}",
+        )

@@ -4,6 +4,7 @@ from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
+from guiderail.parsers.history import with_unreadable_images_noted
 from guiderail.parsers.kimi_k3.grammar import turn_constraint
 from guiderail.parsers.kimi_k3.output import K3Parser
 from guiderail.parsers.kimi_k3.prompt import encode_prompt
@@ -24,11 +25,12 @@ class KimiK3(Family):
         )
 
     def thinks(self, conversation: Conversation) -> bool:
-        return conversation.thinking is not False
+        return conversation.thinking is not False and conversation.prefill != "answer"
 
     def prompt(self, conversation: Conversation) -> Prompt:
-        thinking = self.thinks(conversation)
-        return encode_prompt(self.vocabulary, conversation, thinking, self._image_placeholder)
+        placeholder, thinking = self._image_placeholder, conversation.thinking is not False
+        conversation = with_unreadable_images_noted(conversation, takes_images=bool(placeholder))
+        return encode_prompt(self.vocabulary, conversation, thinking, placeholder)
 
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
         thinking = self.thinks(conversation)

@@ -1,5 +1,7 @@
 """The grammar of a Kimi K3 turn, on tokens."""
 
+from collections.abc import Callable
+
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
@@ -10,6 +12,7 @@ from guiderail.parsers.schema.arguments import tool_arguments
 from guiderail.parsers.schema.characters import Characters
 from guiderail.parsers.schema.json_rules import VALUE_TYPES, JsonRules, JsonText, ObjectFormat
 from guiderail.parsers.schema.members import ObjectSyntax, OtherKeys
+from guiderail.parsers.schema.patterns import Spelling
 from guiderail.parsers.schema.raw_strings import RawStrings
 from guiderail.parsers.schema.shape import Schemas
 from guiderail.parsers.turn_grammar import Turn, whole_turn
@@ -104,8 +107,13 @@ class _Elements:
                     end = self._rules.shared(self._end("argument"))
                     values = [f"{value} {end}" for value in json.of_type(kind, shapes)]
                 if values:
-                    tag = self._rules.shared(literal(f' type="{kind}"') + f" {self._sep}")
-                    options.append(f"{tag} {self._rules.choice(values)}")
+                    options.append(f"{self._type(kind)} {self._rules.choice(values)}")
             return self._rules.choice(options) if options else None
 
-        return ObjectFormat(self._syntax, self._other_keys, after_key)
+        return ObjectFormat(self._syntax, self._other_keys, after_key, self._string_after_key)
+
+    def _string_after_key(self, string: Callable[[Spelling], str]) -> str:
+        return f"{self._type('string')} {string(Characters.as_text)} {self._end('argument')}"
+
+    def _type(self, kind: str) -> str:
+        return self._rules.shared(literal(f' type="{kind}"') + f" {self._sep}")

@@ -3,12 +3,17 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from guiderail.errors import RequestError
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool, ToolCall
 from guiderail.parsers.family import Prompt
-from guiderail.parsers.history import image_refusal, nearest_effort, with_results_in_call_order
+from guiderail.parsers.history import (
+    UNNAMED_TOOL,
+    image_refusal,
+    nearest_effort,
+    with_results_in_call_order,
+)
 from guiderail.parsers.kimi_k3.xtml import XtmlWriter
 from guiderail.parsers.model_json import DECODER, json_type, parse_json
 
@@ -51,20 +56,20 @@ def encode_prompt(
 ) -> Prompt:
     """`image_placeholder` is None for a checkpoint that takes no images."""
     writer = _MessageWriter(vocabulary, thinking, image_placeholder)
-    if conversation.tools:
-        writer.declare(_TOOLS, conversation.tools)
+    if tools := [tool for tool in conversation.tools if not tool.deferred]:
+        writer.declare(_TOOLS, tools)
     if thinking:
         effort = nearest_effort(conversation.effort or "max", _EFFORT_LEVELS)
         writer.directive("thinking-effort", _EFFORT.format(effort))
-    for message in with_results_in_call_order(conversation.messages):
+    for message in with_results_in_call_order(conversation.history):
         writer.message(message)
     if conversation.named_tool is None and conversation.tool_choice in _TOOL_CHOICE:
         writer.directive("tool-choice", _TOOL_CHOICE[conversation.tool_choice])
     if conversation.answer and conversation.answer.response_format:
         writer.directive("response-format", _response_format(conversation.answer))
-    writer.open("message", role="assistant")
-    writer.open("think" if thinking else "response")
-    return writer.prompt()
+    begun = conversation.messages[-1] if conversation.prefill else Message("assistant")
+    writer.begin(begun, in_answer=conversation.prefill == "answer")
+    return replace(writer.prompt(), left_out=conversation.left_out)
 
 
 class _MessageWriter(XtmlWriter):
@@ -91,29 +96,36 @@ class _MessageWriter(XtmlWriter):
             self.declare(_LATER_TOOLS, message.tools)
             if not any(message.content):
                 return
+        if message.role == "assistant":
+            self.begin(message, in_answer=True)
+            self._end_turn(message.tool_calls)
+        else:
+            self._open_message(message)
+            self._content(message)
+        self.end_message()
+
+    def begin(self, turn: Message, *, in_answer: bool) -> None:
+        """A turn as far as the end of its answer, or else of its reasoning."""
+        self._open_message(turn)
+        if self._thinking:
+            self.open("think")
+            self.text(turn.reasoning or "")
+            if not in_answer:
+                return
+            self.close("think")
+        self.open("response")
+        self._content(turn)
+
+    def _open_message(self, message: Message) -> None:
         if message.role == "tool":
+            called = self._last_calls[self._results : self._results + 1]
             self._results += 1
-            self.open("message", role="tool", tool=self._source(message), index=str(self._results))
+            name = message.name or (called[0].name if called else UNNAMED_TOOL)
+            self.open("message", role="tool", tool=name, index=str(self._results))
         elif message.name:
             self.open("message", role=message.role, name=message.name)
         else:
             self.open("message", role=message.role)
-        if message.role == "assistant":
-            self._turn(message)
-        else:
-            self._content(message)
-        self.end_message()
-
-    def _source(self, result: Message) -> str:
-        if result.name:
-            return result.name
-        if self._results <= len(self._last_calls):
-            return self._last_calls[self._results - 1].name
-        raise RequestError(
-            f"The tool result with the id {result.tool_call_id!r} answers no call before it, and "
-            "has no name. This model must be told which tool it is from",
-            param="messages",
-        )
 
     def _content(self, message: Message) -> None:
         for part in message.content:
@@ -124,16 +136,12 @@ class _MessageWriter(XtmlWriter):
             else:
                 self.image(part.data, self._image_placeholder)
 
-    def _turn(self, message: Message) -> None:
-        self._last_calls, self._results = message.tool_calls, 0
-        if self._thinking:
-            self.element("think", message.reasoning or "")
-        self.open("response")
-        self._content(message)
+    def _end_turn(self, calls: Sequence[ToolCall]) -> None:
+        self._last_calls, self._results = calls, 0
         self.close("response")
-        if message.tool_calls:
+        if calls:
             self.open("tools")
-            for index, call in enumerate(message.tool_calls, start=1):
+            for index, call in enumerate(calls, start=1):
                 self.open("call", tool=call.name, index=str(index))
                 self._arguments(call.arguments)
                 self.close("call")

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Tool
-from guiderail.parsers.ebnf import Rules, writable
+from guiderail.parsers.ebnf import Rules, literal, writable
 from guiderail.parsers.family import GrammarLevel
+from guiderail.parsers.schema.input_grammars import GrammarError, input_rules
 from guiderail.parsers.schema.json_rules import JsonRules, JsonText, ObjectFormat
 from guiderail.parsers.schema.resolution import Resolver, lists_every_name
 from guiderail.parsers.schema.shape import Schemas, Shape
@@ -52,8 +54,9 @@ def tool_arguments(
     for tool in tools:
         if not writable(tool.name):
             raise RequestError("A tool's name must be valid text, with no NUL", param=tool.param)
-        arguments = None
-        if level == "full" and text.rules.size < _MAX_GRAMMAR_SIZE and steps < _MAX_STEPS:
+        arguments = _bound_input(tool, level, text.rules, argument_format(unchecked))
+        affordable = text.rules.size < _MAX_GRAMMAR_SIZE and steps < _MAX_STEPS
+        if level == "full" and affordable and not arguments:
             resolver = Resolver.of_tool(tool.declaration)
             json = JsonRules(text, resolver, strict=tool.strict)
             written = argument_format(json)
@@ -61,6 +64,28 @@ def tool_arguments(
             arguments = _one_of(shapes, json, written) or _one_of(shapes, json, _lenient(written))
             steps += resolver.steps
         yield tool.name, arguments or anything
+
+
+def _bound_input(
+    tool: Tool, level: GrammarLevel, rules: Rules, written: ObjectFormat
+) -> str | None:
+    """A custom tool's arguments. Only a regex may be loosened, as it is checked afterwards too."""
+    if tool.input_grammar is None or written.string_after_key is None:
+        return None
+    syntax, definition = tool.input_grammar
+    if syntax == "regex" and level != "full":
+        return None
+    try:
+        if rules.size > _MAX_GRAMMAR_SIZE * 4:
+            raise GrammarError("the tools before it have taken all the room in the turn's grammar")
+        value = written.string_after_key(partial(input_rules, rules, syntax, definition))
+    except GrammarError as error:
+        if syntax == "regex":
+            return None
+        message = f"The grammar of the tool {tool.name!r} cannot be enforced: {error}"
+        raise RequestError(message, param=f"{tool.param}.format") from None
+    form = written.syntax
+    return rules.add(f"{form.first} {literal('input')} {form.key_end} {value} {form.close}")
 
 
 def _one_of(shapes: list[Shape], json: JsonRules, written: ObjectFormat) -> str | None:

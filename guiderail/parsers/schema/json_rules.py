@@ -15,7 +15,7 @@ from guiderail.parsers.ebnf import Rules, literal, writable
 from guiderail.parsers.schema.characters import ESCAPED_IN_JSON, Characters
 from guiderail.parsers.schema.members import ObjectSyntax, OtherKeys, any_order
 from guiderail.parsers.schema.numbers import number_pattern
-from guiderail.parsers.schema.patterns import Expression, string_expression
+from guiderail.parsers.schema.patterns import Expression, Spelling, string_expression
 from guiderail.parsers.schema.resolution import MAX_DEPTH, Resolver
 from guiderail.parsers.schema.shape import Schemas, Shape, type_of
 
@@ -27,6 +27,7 @@ _MAX_STRING_COST = 130
 VALUE_TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 _AFTER_STRING = r"[,:}\]]"
+_QUOTE = literal('"')
 _HEX = "[0-9a-fA-F]"
 # Surrogates come only in pairs, as strict JSON readers demand.
 _ESCAPE = (
@@ -93,6 +94,8 @@ class ObjectFormat:
     other_keys: OtherKeys
     after_key: Callable[[Schemas], str | None]
     """The rest of a member whose value fits the schemas; None if no value does."""
+    string_after_key: Callable[[Callable[[Spelling], str]], str] | None = None
+    """The rest of a member whose value is a string, from its rules in a given spelling."""
 
 
 class JsonRules:
@@ -108,7 +111,12 @@ class JsonRules:
         self._size_limit = text.rules.size + self.limits.size
         self._values: dict[Hashable, tuple[Schemas, str | None]] = {}
         self._unfinished: dict[Hashable, str | None] = {}
-        self.objects = ObjectFormat(text.objects, text.other_keys, self._after_key)
+        self.objects = ObjectFormat(
+            text.objects,
+            text.other_keys,
+            self._after_key,
+            lambda string: text.spaced(":", f"{_QUOTE} {string(Characters.as_json)} {_QUOTE}"),
+        )
 
     @property
     def exhausted(self) -> bool:

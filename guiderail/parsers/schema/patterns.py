@@ -9,7 +9,7 @@ import re
 import string
 import warnings
 from collections.abc import Callable
-from re import _parser  # type: ignore[attr-defined]
+from re import _parser  # type: ignore[attr-defined, unused-ignore]
 from typing import Any, NamedTuple
 
 from guiderail.parsers.schema.characters import ANY_CHARACTER, Characters
@@ -54,8 +54,10 @@ class _InexpressibleError(Exception):
 
 def parse(pattern: str) -> Any:
     """Python's syntax tree of a pattern; None if it is too long or has none."""
-    if len(pattern) > _MAX_PATTERN:
-        return None
+    return parse_regex(pattern) if len(pattern) <= _MAX_PATTERN else None
+
+
+def parse_regex(pattern: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return _parser.parse(re.sub(r"\(\?<(?=\w)", "(?P<", pattern))
@@ -97,7 +99,7 @@ def repeated_class(shape: Shape) -> tuple[Characters, int, int | None] | None:
     least, most = shape.count_range("minLength", "maxLength")
     if longest != _UNBOUNDED:
         most = longest if most is None else min(most, longest)
-    return _characters(*body[0]), max(least, fewest), most
+    return characters_of(*body[0]), max(least, fewest), most
 
 
 def _is_repeated_class(items: list[Any]) -> bool:
@@ -135,7 +137,7 @@ def _has_anchor(item: Any) -> bool:
     return item[0].name == "AT" or any(map(_has_anchor, inner))
 
 
-def _characters(operator: Any, argument: Any) -> Characters:
+def characters_of(operator: Any, argument: Any) -> Characters:
     match operator.name:
         case "LITERAL":
             return Characters.of(chr(argument))
@@ -149,7 +151,7 @@ def _characters(operator: Any, argument: Any) -> Characters:
             return _CATEGORIES[argument.name]
         case "IN":
             negated = argument[0][0].name == "NEGATE"
-            members = (_characters(*member) for member in argument[negated:])
+            members = (characters_of(*member) for member in argument[negated:])
             listed = Characters.between(span for member in members for span in member.ranges)
             return ~listed if negated else listed
     raise _InexpressibleError
@@ -212,7 +214,7 @@ class _Writer:
             return self.repeat(self.sequence(list(argument[2]), None, None), *argument[:2])
         options = [self.sequence(list(branch), before, after) for branch in _branches(item)]
         if not options:
-            return self.one_of(_characters(operator, argument))
+            return self.one_of(characters_of(operator, argument))
         return Expression(
             f"({'|'.join(option.text for option in options)})",
             sum(option.cost for option in options),

@@ -1,34 +1,52 @@
 """An Anthropic Messages request, as a Generation."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from guiderail.parsers.conversation import Image, Message, Tool, ToolCall
+from guiderail.parsers.conversation import Conversation, Message, Tool, ToolCall
 from guiderail.parsers.dialects.anthropic.encoder import MessagesEncoder
 from guiderail.parsers.dialects.assembly import UNSUPPORTED as UNSUPPORTED_IN_TURN
 from guiderail.parsers.dialects.assembly import count_messages, one_choice_only, turn
 from guiderail.parsers.dialects.client_json import Json, json_text
+from guiderail.parsers.dialects.client_tools import anthropic_tool
 from guiderail.parsers.dialects.encoding import Decoded
 from guiderail.parsers.dialects.fields import (
     Neutral,
     invalid,
-    part_text,
-    quoted,
     read,
     read_body,
     required,
     unsupported,
 )
-from guiderail.parsers.dialects.images import Images
 from guiderail.parsers.dialects.packed_reasoning import unpack_reasoning
-from guiderail.parsers.dialects.thinking import ThinkingObject, TurnOptions
-from guiderail.parsers.dialects.tools import Offer, choice_mode, counted, function_tool
+from guiderail.parsers.dialects.parts import (
+    Part,
+    ToolChange,
+    part_texts,
+    result_parts,
+    summary_text,
+    withdrawal,
+)
+from guiderail.parsers.dialects.thinking import OutputConfig, ThinkingObject, TurnOptions
+from guiderail.parsers.dialects.tools import (
+    Offer,
+    choice_mode,
+    counted,
+    forced_hosted_tool,
+    function_tool,
+    left_out_label,
+    past_call,
+)
 
 UNSUPPORTED: Neutral = {
     **UNSUPPORTED_IN_TURN,
-    "mcp_servers": ([],),
+    "thread": (),
+    "compaction": (),
+    "resumption": ({"type": "disabled"},),
     "container": (),
     "logprobs": (False,),
     "top_logprobs": (0,),
@@ -37,6 +55,7 @@ UNSUPPORTED: Neutral = {
 # Claude Code opens its system prompt with this line. It changes with every request, so with it
 # no prefix would ever be cached.
 _BILLING_LINE = "x-anthropic-billing-header:"
+_NOT_CONTENT = ("compaction", "tool_addition", "tool_removal", "mcp_tool_listing", "fallback")
 
 AnthropicTool = Annotated[
     Json,
@@ -47,28 +66,26 @@ AnthropicTool = Annotated[
 ]
 
 
-class ContentBlock(msgspec.Struct):
-    """Of type `text`, `image`, `document`, `thinking`, `tool_use` or `tool_result`."""
+class ContentBlock(Part):
+    """Of type `text`, `image`, `document`, `search_result`, `thinking`, `tool_use` and so on."""
 
-    type: str | None = None
-    text: str | msgspec.UnsetType | None = msgspec.UNSET
-    source: Any = None
-    title: str | None = None
-    context: str | None = None
     thinking: str | None = None
     signature: str | None = None
     id: str | None = None
     name: str | None = None
     input: Any = None
     tool_use_id: str | None = None
-    content: Any = None
     is_error: bool | None = None
-    tool_name: str | None = None
+    status: str | None = None
+    tool: Json | None = None
+    tool_changes: "list[ContentBlock] | None" = None
 
 
 class AnthropicMessage(msgspec.Struct):
     role: Literal["user", "assistant", "system", "developer"]
     content: str | list[ContentBlock] | None = None
+    clear_at: str | None = None
+    output_config: OutputConfig | None = None
 
 
 class AnthropicToolChoice(msgspec.Struct):
@@ -88,25 +105,33 @@ class MessagesRequest(TurnOptions, kw_only=True):
     tool_choice: str | AnthropicToolChoice | None = None
     output_format: Json | None = None
     metadata: AnthropicMetadata | None = None
+    mcp_servers: list[Json] | None = None
 
 
-class _Source(msgspec.Struct):
-    type: str
-    data: str | None = None
-    url: str | None = None
+_Blocks = list[tuple[str, ContentBlock]]
 
 
 def decode_messages(body: Json) -> Decoded:
     count_messages(body, "messages")
     request = read_body(body, MessagesRequest, UNSUPPORTED)
     one_choice_only(request)
-    configured_format = request.output_config.format if request.output_config else None
+    if not request.messages:
+        raise invalid("messages", "must hold at least one message")
+    config = request.output_config = request.output_config or OutputConfig()
+    for sent in request.messages:
+        config.effort = (sent.output_config and sent.output_config.effort) or config.effort
+    left_out = ["tool:mcp"] if request.mcp_servers else []
+    messages = list(_conversation(request, left_out))
+    last = len(request.messages) - 1
+    # A count of tokens may be asked of a history that ends on calls.
+    prefills = any(end.role == "assistant" and not end.tool_calls for end in messages[-1:])
     generation = turn(
         request,
-        _conversation(request),
-        _offer(request),
+        messages,
+        _offer(request, left_out),
+        prefill_param=f"messages[{last}]" if prefills else None,
         own_formats={
-            "output_config.format": configured_format,
+            "output_config.format": config.format,
             "output_format": request.output_format,
         },
         user=request.metadata.user_id if request.metadata else None,
@@ -116,130 +141,154 @@ def decode_messages(body: Json) -> Decoded:
 
 
 def decode_message_to_answer(body: Json) -> Decoded:
-    """Unlike a count of tokens, this cannot end on an assistant message."""
+    """Unlike a count of tokens, this cannot end on calls that have no results."""
     decoded = decode_messages(body)
-    if body["messages"][-1]["role"] == "assistant" and body["messages"][-1].get("content"):
+    (conversation,) = decoded.generation.prompts
+    if isinstance(conversation, Conversation) and any(
+        end.tool_calls for end in conversation.messages[-1:]
+    ):
         param = f"messages[{len(body['messages']) - 1}]"
-        raise unsupported(param, "continuing an assistant message (prefill)")
+        raise unsupported(param, "continuing a message that has tool calls")
     return decoded
 
 
-def _conversation(request: MessagesRequest) -> list[Message]:
-    if not request.messages:
-        raise invalid("messages", "must hold at least one message")
-    images = Images()
-    system = tuple(
-        part
-        for path, block in _blocks(request.system, "system")
-        if not _is_billing_line(part := _part(block, path, images))
-    )
-    messages = [Message("system", system)] if any(system) else []
-    for index, sent in enumerate(request.messages):
-        blocks = _blocks(sent.content, f"messages[{index}].content")
-        if sent.role == "user":
-            messages += _user_turn(blocks, images)
-        elif sent.role != "assistant":
-            messages.append(Message("system", _parts(blocks, images)))
-        elif sent.content or index < len(request.messages) - 1:
-            messages.append(_assistant_turn(blocks, images))
-    return messages
+def _conversation(request: MessagesRequest, left_out: list[str]) -> Iterator[Message]:
+    system = tuple(p for p in _parts(_blocks(request.system, "system")) if not _is_billing_line(p))
+    if any(system):
+        yield Message("system", system)
+    turns = [
+        (sent, _blocks(sent.content, f"messages[{index}].content"))
+        for index, sent in enumerate(request.messages)
+    ]
+    compacted = [i for i, (_, blocks) in enumerate(turns) if any(_is_summary(b) for _, b in blocks)]
+    last_user = max((i for i, (sent, _) in enumerate(turns) if sent.role == "user"), default=-1)
+    for index in range(max(compacted, default=0), len(turns)):
+        sent, blocks = turns[index]
+        for path, block in blocks:
+            if _is_summary(block):
+                yield Message("user", (summary_text(block.content),))
+                yield from _tool_changes(
+                    _blocks(block.tool_changes, f"{path}.tool_changes"), left_out
+                )
+        said = [(path, block) for path, block in blocks if block.type not in _NOT_CONTENT]
+        if sent.role == "user" and (said or not blocks):
+            yield from _user_turn(said)
+        elif sent.role == "assistant" and (said or not blocks):
+            yield from _assistant_turn(said)
+        elif said and not (sent.clear_at == "next_user_message" and index < last_user):
+            yield Message("system", _parts(said))
+        yield from _tool_changes(blocks, left_out)
 
 
-def _is_billing_line(part: str | Image) -> bool:
-    return isinstance(part, str) and part.startswith(_BILLING_LINE) and "\n" not in part.rstrip()
+def _is_billing_line(part: str) -> bool:
+    return part.startswith(_BILLING_LINE) and "\n" not in part.rstrip()
 
 
-def _blocks(content: str | list[ContentBlock] | None, param: str) -> list[tuple[str, ContentBlock]]:
+def _is_summary(block: ContentBlock) -> bool:
+    """It takes the place of all that came before it."""
+    return block.type == "compaction" and isinstance(block.content, str)
+
+
+def _blocks(content: str | list[ContentBlock] | None, param: str) -> _Blocks:
     if isinstance(content, str):
         return [(param, ContentBlock(text=content))]
     return [(f"{param}[{index}]", block) for index, block in enumerate(content or ())]
 
 
-def _user_turn(blocks: list[tuple[str, ContentBlock]], images: Images) -> list[Message]:
+def _parts(blocks: _Blocks) -> tuple[str, ...]:
+    return tuple(text for path, block in blocks for text in part_texts(block, path))
+
+
+def _user_turn(blocks: _Blocks) -> Iterator[Message]:
     """Results come first, as tool messages, since they answer the calls just before them."""
-    messages = []
-    for path, block in blocks:
-        if block.type == "tool_result":
-            parts = _result(block, f"{path}.content", images)
-            call_id = required(block.tool_use_id, f"{path}.tool_use_id")
-            messages.append(Message("tool", parts, tool_call_id=call_id))
-    said = [(path, block) for path, block in blocks if block.type != "tool_result"]
-    if said or not messages:
-        messages.append(Message("user", _parts(said, images)))
-    return messages
+    said = [(path, block) for path, block in blocks if not _is_result(block)]
+    yield from (_result(block, path) for path, block in blocks if _is_result(block))
+    if said or not blocks:
+        yield Message("user", _parts(said))
 
 
-def _result(block: ContentBlock, param: str, images: Images) -> tuple[str | Image, ...]:
-    content = json_text(block.content) if isinstance(block.content, dict) else block.content or ""
-    if not isinstance(content, str):
-        content = read(content, list[ContentBlock], param)
-    parts = _parts(_blocks(content, param), images)
-    if not block.is_error:
-        return parts
+def _is_result(block: ContentBlock) -> bool:
+    return (block.type or "").endswith("tool_result")
+
+
+def _result(block: ContentBlock, param: str) -> Message:
+    content = block.content
+    if block.type != "tool_result" and isinstance(content, dict):
+        content = [{key: value for key, value in content.items() if "encrypted_" not in key}]
+    parts = result_parts(content or "", f"{param}.content")
     # No model's format has a flag for a failure, so the text must say it.
-    first, *rest = parts
-    if not isinstance(first, str):
-        return ("Error", *parts)
-    if first[:5].lower() == "error":
-        return parts
-    return (f"Error: {first}" if first else "Error", *rest)
+    if (block.is_error or block.status == "failed") and parts[0][:5].lower() != "error":
+        first, *rest = parts
+        plain = type(first) is str
+        parts = (f"Error: {first}" if first else "Error", *rest) if plain else ("Error", *parts)
+    return Message("tool", parts, tool_call_id=block.tool_use_id)
 
 
-def _assistant_turn(blocks: list[tuple[str, ContentBlock]], images: Images) -> Message:
-    thoughts, calls, content = [], [], []
+def _assistant_turn(blocks: _Blocks) -> Iterator[Message]:
+    """A hosted call has its result in the same message. The model sees a round of its own."""
+    for are_results, run in groupby(blocks, key=lambda pair: _is_result(pair[1])):
+        if are_results:
+            yield from (_result(block, path) for path, block in run)
+            continue
+        thoughts: list[str] = []
+        content: list[str] = []
+        calls: list[ToolCall] = []
+        for path, block in run:
+            if block.type in ("thinking", "redacted_thinking"):
+                thoughts.append(block.thinking or unpack_reasoning(block.signature))
+            elif (block.type or "").endswith("tool_use"):
+                calls.append(past_call(block.id, block.name, block.input or {}))
+            else:
+                content += part_texts(block, path)
+        yield Message("assistant", tuple(content), "".join(thoughts), tuple(calls))
+    if not blocks:
+        yield Message("assistant", (), "")
+
+
+def _tool_changes(blocks: _Blocks, left_out: list[str]) -> Iterator[Message]:
     for path, block in blocks:
-        if block.type in ("thinking", "redacted_thinking"):
-            thoughts.append(block.thinking or unpack_reasoning(block.signature))
-        elif block.type == "tool_use":
-            sent = block.input or {}
-            arguments = sent if isinstance(sent, str) else json_text(sent)
-            calls.append(ToolCall(block.id or "", required(block.name, f"{path}.name"), arguments))
-        else:
-            content.append(_part(block, path, images))
-    return Message("assistant", tuple(content), "".join(thoughts), tuple(calls))
+        tool = block.tool or {}
+        name = tool.get("name") if tool.get("type") == "tool_reference" else None
+        if block.type == "tool_addition" and "definition" in tool:
+            param = f"{path}.tool.definition"
+            if added := _tool(read(tool["definition"], Json, param), param, left_out):
+                yield Message("system", tools=(added,))
+        elif block.type == "tool_addition" and name:
+            yield Message("system", (ToolChange("", str(name)),))
+        elif block.type == "tool_removal" and name:
+            yield Message("system", (withdrawal(str(name)),))
+        elif block.type == "tool_addition":
+            left_out.append("tool:mcp")
 
 
-def _parts(blocks: list[tuple[str, ContentBlock]], images: Images) -> tuple[str | Image, ...]:
-    return tuple(_part(block, path, images) for path, block in blocks)
-
-
-def _part(block: ContentBlock, param: str, images: Images) -> str | Image:
-    if block.type in (None, "text"):
-        return part_text(block.text, param)
-    if block.type == "tool_reference":
-        return required(block.tool_name, f"{param}.tool_name")
-    if block.type not in ("image", "document"):
-        raise unsupported(f"{param}.type", f"a block of type {quoted(block.type)} in this place")
-    param = f"{param}.source"
-    source = read(block.source, _Source, param)
-    match block.type, source.type:
-        case "image", "base64":
-            return images.from_base64(required(source.data, f"{param}.data"), param)
-        case "image", "url":
-            return images.from_url(required(source.url, f"{param}.url"), param)
-        case "document", "text":
-            text = required(source.data, f"{param}.data")
-            return "\n".join(filter(None, (block.title, block.context, text)))
-    raise unsupported(param, f"{block.type} data of type {quoted(source.type)}")
-
-
-def _tool(sent: Json, param: str) -> Tool:
-    if sent.get("type") not in (None, "custom"):
-        raise unsupported(f"{param}.type", f"the built-in tool {quoted(sent['type'])}")
+def _tool(sent: Json, param: str, left_out: list[str]) -> Tool | None:
+    kind = sent.get("type") or "custom"
+    known = {} if kind == "custom" else anthropic_tool(str(kind))
+    if label := left_out_label(sent, param, served=known is not None):
+        left_out.append(label)
+        return None
     fields = {"parameters" if key == "input_schema" else key: value for key, value in sent.items()}
+    fields |= known or {}
     if examples := sent.get("input_examples"):
-        description = sent.get("description") or ""
+        description = fields.get("description") or ""
         fields["description"] = f"{description}\nExample inputs: {json_text(examples)}".lstrip()
     return function_tool(fields, param)
 
 
-def _offer(request: MessagesRequest) -> Offer:
-    tools = tuple(_tool(tool, path) for path, tool in counted(request.tools, "tools"))
+def _offer(request: MessagesRequest, left_out: list[str]) -> Offer:
+    read_tools = [
+        (sent, _tool(sent, path, left_out)) for path, sent in counted(request.tools, "tools")
+    ]
+    tools = tuple(tool for _, tool in read_tools if tool)
     choice = request.tool_choice or AnthropicToolChoice()
     if isinstance(choice, str):
         choice = AnthropicToolChoice(choice)
-    offer = partial(Offer, tools, parallel=not choice.disable_parallel_tool_use)
+    parallel = not choice.disable_parallel_tool_use
+    offer = partial(Offer, tools, parallel=parallel, left_out=tuple(left_out))
     kind = choice.type or ("tool" if choice.name else "auto")
-    if kind == "tool":
-        return offer("required", named=required(choice.name, "tool_choice.name"))
-    return offer(choice_mode(kind, "tool_choice"))
+    if kind != "tool":
+        return offer(choice_mode(kind, "tool_choice"))
+    name = required(choice.name, "tool_choice.name")
+    if any(sent.get("name") == name and not tool for sent, tool in read_tools):
+        raise forced_hosted_tool(name)
+    return offer("required", named=name)

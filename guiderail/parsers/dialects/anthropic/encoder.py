@@ -5,18 +5,26 @@ from typing import Any, Literal, TypedDict
 
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.blocks import Block, BlockEncoder
-from guiderail.parsers.dialects.client_json import Json, parse_body
+from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import (
     FinishDetails,
     Source,
     event_frame,
     finish_details,
+    parse_arguments,
 )
 from guiderail.parsers.dialects.error_shapes import anthropic_error
 from guiderail.parsers.dialects.generation import Logprob
 from guiderail.parsers.dialects.packed_reasoning import pack_reasoning
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal[
+    "end_turn",
+    "max_tokens",
+    "stop_sequence",
+    "tool_use",
+    "model_context_window_exceeded",
+    "schema_enforcement_failed",
+]
 
 # Some clients drop a thinking block whose signature is empty.
 _NO_SIGNATURE = "unsigned"
@@ -114,7 +122,7 @@ class MessagesEncoder(BlockEncoder):
                 "thinking": "" if self._hide_thinking else block.text,
                 "signature": self._signature(block) if filled else "",
             }
-        arguments = _arguments(block.text) if filled else {}
+        arguments = parse_arguments(block.text) if filled else {}
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
     def _signature(self, block: Block) -> str:
@@ -125,8 +133,12 @@ class MessagesEncoder(BlockEncoder):
         if finish is None:
             return {"stop_reason": None, "stop_sequence": None}
         reason: StopReason = "end_turn" if finish.stop_sequence is None else "stop_sequence"
-        if finish.reason != "stop":
-            reason = "tool_use" if finish.reason == "tool_calls" else "max_tokens"
+        if finish.reason == "length":
+            reason = "model_context_window_exceeded" if finish.context_full else "max_tokens"
+        elif finish.misfits and finish.stop_sequence is None:
+            reason = "schema_enforcement_failed"
+        elif finish.reason == "tool_calls":
+            reason = "tool_use"
         return {"stop_reason": reason, "stop_sequence": None, **finish_details(finish)}
 
     def _usage(self) -> MessageUsage:
@@ -142,11 +154,3 @@ class MessagesEncoder(BlockEncoder):
 
 def _block_event(kind: str, block: Block, **fields: Any) -> bytes:
     return event_frame({"type": kind, "index": block.index, **fields})
-
-
-def _arguments(text: str) -> Json:
-    """Without a grammar a model may write something else, which is passed on, not lost."""
-    try:
-        return parse_body(text.encode())
-    except RequestError:
-        return {"INVALID_JSON": text}

@@ -5,40 +5,43 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from guiderail.parsers.conversation import Image, Message, Role, Tool, ToolCall
+from guiderail.parsers.conversation import Message, Role, Tool, ToolCall
 from guiderail.parsers.dialects.assembly import UNSUPPORTED as UNSUPPORTED_IN_TURN
 from guiderail.parsers.dialects.assembly import count_messages, turn
 from guiderail.parsers.dialects.chat.encoder import ChatEncoder
 from guiderail.parsers.dialects.chunks import StreamOptions
-from guiderail.parsers.dialects.client_json import Json, json_text
+from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import Decoded
 from guiderail.parsers.dialects.fields import (
     Neutral,
     first_set,
     invalid,
-    part_text,
-    quoted,
     read,
     read_body,
     required,
     unsupported,
 )
-from guiderail.parsers.dialects.images import Images
 from guiderail.parsers.dialects.packed_reasoning import unpack_reasoning
+from guiderail.parsers.dialects.parts import Note, Part, part_texts, result_parts
 from guiderail.parsers.dialects.thinking import TurnOptions
 from guiderail.parsers.dialects.tools import (
     Offer,
     choice_mode,
     counted,
+    custom_tool,
     declared_tool,
+    forced_hosted_tool,
     function_tool,
+    left_out_label,
+    past_call,
 )
+from guiderail.parsers.history import note
 
+_HONOURED = ("add_generation_prompt", "continue_final_message")
 UNSUPPORTED: Neutral = {
-    **UNSUPPORTED_IN_TURN,
+    **{name: neutral for name, neutral in UNSUPPORTED_IN_TURN.items() if name not in _HONOURED},
     "modalities": ([], ["text"]),
     "audio": (),
-    "web_search_options": (),
 }
 
 _ROLES: dict[str, Role] = {
@@ -54,23 +57,16 @@ _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 ChatTool = Annotated[
     Json,
     msgspec.Meta(
-        description="`{type: function, function: {name, description, parameters, strict}}`",
+        description="`{type: function, function: {name, description, parameters, strict}}`, or "
+        "`{type: custom, custom: {name, description, format}}`",
         examples=[{"type": "function", "function": {"name": "clock", "parameters": {}}}],
     ),
 ]
 
 
-class ImageUrl(msgspec.Struct):
-    url: str
+class ChatPart(Part):
+    """Of type `text`, `image_url`, `file`, `refusal`, `thinking` or `reasoning`."""
 
-
-class ChatPart(msgspec.Struct):
-    """Of type `text`, `image_url`, `refusal`, `thinking`, `reasoning` or `redacted_thinking`."""
-
-    type: str | None = None
-    text: str | msgspec.UnsetType | None = msgspec.UNSET
-    image_url: str | ImageUrl | None = None
-    refusal: str | None = None
     thinking: str | None = None
     reasoning: str | None = None
     signature: str | None = None
@@ -86,14 +82,22 @@ class PastFunction(msgspec.Struct):
     arguments: Any = None
 
 
+class PastCustom(msgspec.Struct):
+    name: str | None = None
+    input: Any = None
+
+
 class PastCall(msgspec.Struct):
-    function: PastFunction
+    function: PastFunction | None = None
     id: str | None = None
+    custom: PastCustom | None = None
 
 
 class ChatMessage(msgspec.Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[str | ChatPart] | Json | None = None
+    content: Annotated[
+        Any, msgspec.Meta(description="Text or a list of parts. A tool's may be any JSON.")
+    ] = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -106,6 +110,7 @@ class ChatMessage(msgspec.Struct):
     tools: list[ChatTool] | None = None
     partial: bool | None = None
     prefix: bool | None = None
+    audio: Json | None = None
 
 
 class ChatRequest(TurnOptions, kw_only=True):
@@ -117,6 +122,9 @@ class ChatRequest(TurnOptions, kw_only=True):
     stream_options: StreamOptions | None = None
     include_reasoning: bool | None = None
     safety_identifier: str | None = None
+    web_search_options: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
 
 class _Named(msgspec.Struct):
@@ -127,29 +135,32 @@ class _ToolChoice(msgspec.Struct):
     type: str | None = None
     name: str | None = None
     function: _Named | None = None
+    custom: _Named | None = None
     allowed_tools: "_ToolChoice | None" = None
     mode: str | None = None
     tools: "list[_ToolChoice] | None" = None
 
     def tool_name(self, param: str) -> str:
-        name = self.function.name if self.function else None
+        name = (self.function or self.custom or _Named()).name
         return required(first_set(name, self.name), f"{param}.function.name")
 
 
 def decode_chat(body: Json) -> Decoded:
     count_messages(body, "messages")
     request = read_body(body, ChatRequest, UNSUPPORTED)
-    images = Images()
+    left_out = [] if request.web_search_options is None else ["tool:web_search"]
+    tools = _Tools(left_out)
     messages = [
-        _message(message, f"messages[{index}]", images)
+        _message(message, f"messages[{index}]", tools)
         for index, message in enumerate(request.messages)
     ]
     old_form = bool(request.functions) and not request.tools
     generation = turn(
         request,
         messages,
-        _offer(request, old_form),
+        _offer(request, tools, old_form),
         user=request.safety_identifier,
+        prefill_param=_prefill_param(request),
     )
     hidden = request.include_reasoning is False or (request.reasoning and request.reasoning.exclude)
     encoder = partial(
@@ -159,11 +170,24 @@ def decode_chat(body: Json) -> Decoded:
         logprobs=generation.sampling.logprobs is not None,
         reasoning=not hidden,
         function_call=old_form,
+        custom_tools=frozenset(tools.custom),
     )
     return Decoded(generation, bool(request.stream), encoder)
 
 
-def _message(sent: ChatMessage, param: str, images: Images) -> Message:
+def _prefill_param(request: ChatRequest) -> str | None:
+    """The spellings of vLLM, Moonshot and DeepSeek."""
+    if request.continue_final_message:
+        return "continue_final_message"
+    for name in ("partial", "prefix"):
+        if request.messages and getattr(request.messages[-1], name):
+            return f"messages[{len(request.messages) - 1}].{name}"
+    if request.add_generation_prompt is False:
+        raise unsupported("add_generation_prompt", "false without continue_final_message")
+    return None
+
+
+def _message(sent: ChatMessage, param: str, tools: "_Tools") -> Message:
     role = _ROLES[sent.role]
     if sent.tools and role != "system":
         raise invalid(f"{param}.tools", "may only be on a system or developer message")
@@ -172,35 +196,31 @@ def _message(sent: ChatMessage, param: str, images: Images) -> Message:
         calls = [PastCall(sent.function_call)]
     if calls and role != "assistant":
         raise invalid(f"{param}.tool_calls", "may only be on an assistant message")
-    if sent.partial or sent.prefix:
-        name = "partial" if sent.partial else "prefix"
-        raise unsupported(f"{param}.{name}", "continuing an assistant message")
 
-    content: list[str | Image] = []
+    content: list[str] = []
     thoughts: list[ChatPart] = []
-    parts = first_set(sent.content, sent.refusal) or []
-    if isinstance(sent.content, dict) and role == "tool":
-        parts = json_text(sent.content)
-    if isinstance(parts, dict):
-        raise invalid(f"{param}.content", "must be a string or a list of parts")
-    for index, part in enumerate([parts] if isinstance(parts, str) else parts):
-        if isinstance(part, str):
-            content.append(part)
-        elif part.type in _THOUGHTS and role == "assistant":
-            thoughts.append(part)
-        else:
-            content.append(_part(part, f"{param}.content[{index}]", images))
+    parts, path = first_set(sent.content, sent.refusal), f"{param}.content"
+    if role == "tool" or not isinstance(parts, list):
+        if role != "tool" and not isinstance(parts, str | None):
+            raise invalid(path, "must be a string or a list of parts")
+        content += result_parts(parts, path) if parts != "" else ()
+    else:
+        for index, part in enumerate(read(parts, list[str | ChatPart], path)):
+            if not isinstance(part, str) and part.type in _THOUGHTS and role == "assistant":
+                thoughts.append(part)
+            else:
+                content += part_texts(part, f"{path}[{index}]")
+    if sent.audio:
+        content.append(Note(note("audio"), "audio"))
 
     return Message(
         role,
         tuple(content),
         reasoning=_reasoning(sent, thoughts),
-        tool_calls=tuple(
-            _past_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)
-        ),
+        tool_calls=tuple(map(_past_call, calls)),
         tool_call_id=sent.tool_call_id,
         name=sent.name or None,
-        tools=_tools(sent.tools, f"{param}.tools"),
+        tools=tools.read(sent.tools, f"{param}.tools"),
     )
 
 
@@ -222,42 +242,40 @@ def _thought(part: ChatPart) -> str:
     return part.thinking or part.reasoning or part.text or unpack_reasoning(part.signature)
 
 
-def _part(part: ChatPart, param: str, images: Images) -> str | Image:
-    match part.type or ("image_url" if part.image_url else "text"):
-        case "text" | "input_text" | "output_text":
-            return part_text(part.text, param)
-        case "refusal":
-            return part.refusal or ""
-        case "image_url" | "input_image":
-            param = f"{param}.image_url"
-            url = required(part.image_url, param)
-            return images.from_url(url if isinstance(url, str) else url.url, param)
-    raise unsupported(f"{param}.type", f"content of type {quoted(part.type)}")
+def _past_call(call: PastCall) -> ToolCall:
+    if call.custom:
+        return past_call(call.id, call.custom.name, {"input": call.custom.input or ""})
+    function = call.function or PastFunction()
+    return past_call(call.id, function.name, function.arguments)
 
 
-def _past_call(call: PastCall, param: str) -> ToolCall:
-    arguments = call.function.arguments
-    if not isinstance(arguments, str):
-        arguments = "{}" if arguments is None else json_text(arguments)
-    name = required(call.function.name, f"{param}.function.name")
-    return ToolCall(call.id or "", name, arguments)
+class _Tools:
+    def __init__(self, left_out: list[str]) -> None:
+        self.left_out = left_out
+        self.custom: set[str] = set()
+
+    def read(self, sent: list[Json] | None, param: str) -> tuple[Tool, ...]:
+        tools = []
+        for path, tool in counted(sent, param):
+            kind = tool.get("type") or "function"
+            if label := left_out_label(tool, path, served=kind in ("function", "custom")):
+                self.left_out.append(label)
+                continue
+            if kind == "custom":
+                inner = f"{path}.custom" if "custom" in tool else path
+                tools.append(custom_tool(read(tool.get("custom", tool), Json, inner), inner))
+                self.custom.add(tools[-1].name)
+            else:
+                flat = "function" not in tool and "name" in tool
+                tools.append(function_tool(tool, path) if flat else declared_tool(tool, path))
+        return tuple(tools)
 
 
-def _tools(sent: list[Json] | None, param: str) -> tuple[Tool, ...]:
-    tools = []
-    for path, tool in counted(sent, param):
-        if tool.get("type") not in (None, "function"):
-            raise unsupported(f"{path}.type", f"a tool of type {quoted(tool['type'])}")
-        flat = "function" not in tool and "name" in tool
-        tools.append(function_tool(tool, path) if flat else declared_tool(tool, path))
-    return tuple(tools)
-
-
-def _offer(request: ChatRequest, old_form: bool) -> Offer:
-    functions = counted(request.functions, "functions")
-    tools = _tools(request.tools, "tools") + tuple(function_tool(f, path) for path, f in functions)
+def _offer(request: ChatRequest, reader: _Tools, old_form: bool) -> Offer:
+    functions = [function_tool(f, path) for path, f in counted(request.functions, "functions")]
+    tools = (*reader.read(request.tools, "tools"), *functions)
     # The old form has room for one call in its response.
-    offer = partial(Offer, tools, parallel=not old_form)
+    offer = partial(Offer, tools, parallel=not old_form, left_out=tuple(reader.left_out))
 
     param = "tool_choice" if request.tool_choice else "function_call"
     sent = request.tool_choice or request.function_call or "auto"
@@ -266,11 +284,14 @@ def _offer(request: ChatRequest, old_form: bool) -> Offer:
     choice = read(sent, _ToolChoice, param)
     names_one = choice.name or (choice.function and choice.function.name)
     kind = choice.type or ("function" if names_one else "auto")
-    if kind in ("function", "tool"):
+    if f"tool:{kind}" in reader.left_out and kind not in ("function", "custom"):
+        raise forced_hosted_tool(kind)
+    if kind in ("function", "tool", "custom"):
         return offer("required", named=choice.tool_name(param))
     if kind == "allowed_tools" or (not choice.type and choice.allowed_tools):
         subset = choice.allowed_tools or choice
         listed = required(subset.tools, f"{param}.allowed_tools.tools")
-        names = tuple(tool.tool_name(f"{param}.allowed_tools.tools") for tool in listed)
+        served = (tool for tool in listed if tool.type in (None, "function", "tool", "custom"))
+        names = tuple(tool.tool_name(f"{param}.allowed_tools.tools") for tool in served)
         return offer(choice_mode(subset.mode or "auto", param), allowed=names)
     return offer(choice_mode(kind, param))

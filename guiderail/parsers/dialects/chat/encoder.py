@@ -10,8 +10,10 @@ from guiderail.parsers.dialects.chunks import (
     StreamOptions,
 )
 from guiderail.parsers.dialects.client_json import Json
+from guiderail.parsers.dialects.custom_input import CustomInput, custom_input
 from guiderail.parsers.dialects.encoding import (
     FinishDetails,
+    FoldedCall,
     FoldedChoice,
     Source,
     TokenLogprob,
@@ -20,7 +22,7 @@ from guiderail.parsers.dialects.encoding import (
     token_logprobs,
 )
 from guiderail.parsers.dialects.generation import ChoiceEvent, Finish, Logprob, Logprobs, Step
-from guiderail.parsers.events import CallArguments, CallStart, Reasoning, Text
+from guiderail.parsers.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 
 _Piece = Text | Reasoning | CallArguments
 _PIECES = (Text, Reasoning, CallArguments)
@@ -38,12 +40,24 @@ class ChatToolCall(TypedDict):
     function: FunctionCall
 
 
+class CustomCall(TypedDict):
+    name: str
+    input: str
+
+
+class ChatCustomCall(TypedDict):
+    id: str
+    type: Literal["custom"]
+    custom: CustomCall
+
+
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     refusal: None
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[ChatToolCall]]
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[ChatToolCall | ChatCustomCall]]
     function_call: NotRequired[FunctionCall]
 
 
@@ -77,6 +91,7 @@ class ChatEncoder(ChunkEncoder):
         logprobs: bool = False,
         reasoning: bool = True,
         function_call: bool = False,
+        custom_tools: frozenset[str] = frozenset(),
     ) -> None:
         """With `function_call`, a call goes out in the form that came before `tool_calls`."""
         super().__init__(source, options)
@@ -84,8 +99,10 @@ class ChatEncoder(ChunkEncoder):
         self._logprobs = logprobs
         self._reasoning = reasoning
         self._function_call = function_call
+        self._custom_tools = custom_tools
+        self._custom_inputs: dict[tuple[int, int], CustomInput] = {}
         self._moulded = reasoning and not self._usage_throughout
-        self._moulds: dict[tuple[int, type, int], tuple[bytes, bytes]] = {}
+        self._moulds: dict[tuple[int, type, int], list[bytes]] = {}
 
     def opening(self) -> bytes:
         delta = {"role": "assistant", "content": ""}
@@ -99,9 +116,10 @@ class ChatEncoder(ChunkEncoder):
         piece = events[0]
         key = (index, type(piece), piece.index if isinstance(piece, CallArguments) else 0)
         if key not in self._moulds:
+            if isinstance(piece, CallArguments) and (index, piece.index) in self._custom_inputs:
+                return self.plain_frames(index, events)
             self._moulds[key] = self._mould(index, piece)
-        before, after = self._moulds[key]
-        return before + to_json(piece.text) + after
+        return to_json(piece.text).join(self._moulds[key])
 
     def plain_frames(self, index: int, events: Sequence[ChoiceEvent]) -> bytes:
         choices = []
@@ -112,7 +130,7 @@ class ChatEncoder(ChunkEncoder):
             elif isinstance(event, Finish):
                 ending = {"finish_reason": self._reason(event), **finish_details(event)}
                 choices.append(_choice(index, {}) | ending)
-            elif delta := self._delta(event):
+            elif delta := self._delta(index, event):
                 choices.append(_choice(index, delta))
         if logprobs:
             choices = choices or [_choice(index, {})]
@@ -128,21 +146,34 @@ class ChatEncoder(ChunkEncoder):
             "usage": self._usage(),
         }
 
-    def _mould(self, index: int, piece: _Piece) -> tuple[bytes, bytes]:
+    def _mould(self, index: int, piece: _Piece) -> list[bytes]:
         hollow = (
             CallArguments(piece.index, _HOLE)
             if isinstance(piece, CallArguments)
             else type(piece)(_HOLE)
         )
-        before, _, after = self.plain_frames(index, [hollow]).rpartition(to_json(_HOLE))
-        return before, after
+        holes = 2 if isinstance(piece, Reasoning) else 1
+        return self.plain_frames(index, [hollow]).rsplit(to_json(_HOLE), holes)
 
-    def _delta(self, event: ChoiceEvent) -> Json | None:
+    def _delta(self, choice: int, event: ChoiceEvent) -> Json | None:
         match event:
             case Text(text):
                 return {"content": text}
             case Reasoning(text) if self._reasoning:
-                return {"reasoning_content": text}
+                return {"reasoning_content": text, "reasoning": text}
+            case CallStart(index, call_id, name) if name in self._custom_tools:
+                self._custom_inputs[choice, index] = CustomInput()
+                call = {"id": call_id, "type": "custom", "custom": {"name": name, "input": ""}}
+                return {"tool_calls": [{"index": index, **call}]}
+            case CallArguments(index) | CallEnd(index) if (choice, index) in self._custom_inputs:
+                reader = self._custom_inputs[choice, index]
+                if isinstance(event, CallArguments):
+                    text = reader.feed(event.text)
+                else:
+                    text = reader.finish(complete=True)
+                return (
+                    {"tool_calls": [{"index": index, "custom": {"input": text}}]} if text else None
+                )
             case CallStart(index, call_id, name):
                 function = {"name": name, "arguments": ""}
                 return self._call_delta(function, index=index, id=call_id, type="function")
@@ -160,21 +191,22 @@ class ChatEncoder(ChunkEncoder):
             return "function_call"
         return finish.reason
 
+    def _whole_call(self, call: FoldedCall) -> ChatToolCall | ChatCustomCall:
+        arguments = "".join(call.arguments)
+        if call.name in self._custom_tools:
+            text = custom_input(arguments, complete=call.complete)
+            return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
+        function = FunctionCall(name=call.name, arguments=arguments)
+        return {"id": call.id, "type": "function", "function": function}
+
     def _whole_choice(self, index: int, folded: FoldedChoice) -> ChatChoice:
         assert folded.finish is not None
-        calls: list[ChatToolCall] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": "".join(call.arguments)},
-            }
-            for call in folded.calls.values()
-        ]
+        calls = list(map(self._whole_call, folded.calls.values()))
         content = "".join(folded.text) or None
         message: AssistantMessage = {"role": "assistant", "content": content, "refusal": None}
         if folded.reasoning and self._reasoning:
-            message["reasoning_content"] = "".join(folded.reasoning)
-        if calls and self._function_call:
+            message["reasoning_content"] = message["reasoning"] = "".join(folded.reasoning)
+        if calls and self._function_call and calls[0]["type"] == "function":
             message["function_call"] = calls[0]["function"]
         elif calls:
             message["tool_calls"] = calls

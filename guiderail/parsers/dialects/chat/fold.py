@@ -23,13 +23,15 @@ def _empty_choice() -> Json:
 
 def _add(choice: Json, piece: Json) -> None:
     message, delta = choice["message"], piece.pop("delta")
-    for name in ("content", "reasoning_content"):
+    for name in ("content", "reasoning_content", "reasoning"):
         if delta.get(name):
             message[name] = (message.get(name) or "") + delta[name]
     for call in delta.get("tool_calls", ()):
         calls, index = message.setdefault("tool_calls", []), call.pop("index")
         if index == len(calls):
             calls.append(call)
+        elif "custom" in call:
+            calls[index]["custom"]["input"] += call["custom"]["input"]
         else:
             calls[index]["function"]["arguments"] += call["function"]["arguments"]
     if "function_call" in message and "function_call" in delta:

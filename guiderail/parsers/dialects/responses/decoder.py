@@ -13,11 +13,13 @@ from guiderail.parsers.dialects.assembly import UNSUPPORTED as UNSUPPORTED_IN_TU
 from guiderail.parsers.dialects.assembly import count_messages, one_choice_only, turn
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import Decoded
-from guiderail.parsers.dialects.fields import Neutral, read_body, required
+from guiderail.parsers.dialects.fields import Neutral, read, read_body, required
 from guiderail.parsers.dialects.responses.encoder import (
+    CompactionEncoder,
     Echo,
     ResponsesEncoder,
     Save,
+    streamed_overflow,
 )
 from guiderail.parsers.dialects.responses.items import InputItem, as_messages
 from guiderail.parsers.dialects.responses.toolbox import (
@@ -25,7 +27,7 @@ from guiderail.parsers.dialects.responses.toolbox import (
     Toolbox,
     echoed,
 )
-from guiderail.parsers.dialects.thinking import TurnOptions
+from guiderail.parsers.dialects.thinking import ReasoningObject, TurnOptions
 
 UNSUPPORTED: Neutral = {
     **UNSUPPORTED_IN_TURN,
@@ -37,7 +39,8 @@ UNSUPPORTED: Neutral = {
 ResponsesTool = Annotated[
     Json,
     msgspec.Meta(
-        description="Of type `function`, `custom` or `namespace`.",
+        description="Of type `function`, `custom`, `namespace`, `apply_patch`, `shell`, "
+        "`local_shell` or `tool_search`. A hosted tool is left out.",
         examples=[{"type": "function", "name": "clock", "parameters": {"type": "object"}}],
     ),
 ]
@@ -45,6 +48,7 @@ ResponsesTool = Annotated[
 
 class TextOptions(msgspec.Struct):
     format: Json | None = None
+    verbosity: str | None = None
 
 
 class ResponsesRequest(TurnOptions, kw_only=True):
@@ -91,22 +95,46 @@ def decode_responses(
     messages = as_messages(placed, toolbox)
     if request.instructions:
         messages.insert(0, Message("system", (request.instructions,)))
+    options = _as_updated(request, placed)
+    text_format = options.text.format if options.text else None
+    last = request.items[-1] if request.items else InputItem()
+    compacts = last.kind == "compaction_trigger"
+    if compacts:
+        options = msgspec.structs.replace(options, tool_choice="none", response_format=None)
+    # vLLM's spelling: a last message or reasoning item that is not complete is continued.
+    prefills = last.status in ("in_progress", "incomplete") and (
+        last.kind == "reasoning" or (last.role == "assistant" and not messages[-1].tool_calls)
+    )
     generation = turn(
-        request,
+        options,
         messages,
-        toolbox.offer(tools, request.tool_choice or "auto"),
-        own_formats={"text.format": request.text.format if request.text else None},
+        toolbox.offer(tools, options.tool_choice or "auto"),
+        own_formats={"text.format": None if compacts else text_format},
         prompt_param="input",
         user=request.safety_identifier,
+        prefill_param=placed[-1][0] if prefills else None,
     )
     encoder = partial(
-        ResponsesEncoder,
+        CompactionEncoder if compacts else ResponsesEncoder,
         echo=_echo(request, generation.sampling.max_tokens),
         toolbox=toolbox,
         packs_reasoning="reasoning.encrypted_content" in (request.include or ()),
         save=None if request.store is False else save,
     )
-    return Decoded(generation, bool(request.stream), encoder)
+    refusal = streamed_overflow if request.stream else None
+    return Decoded(generation, bool(request.stream), encoder, refusal)
+
+
+def _as_updated(request: ResponsesRequest, placed: list[tuple[str, InputItem]]) -> ResponsesRequest:
+    """The request with the settings that its `configuration_update` items have changed."""
+    text, reasoning = request.text or TextOptions(), request.reasoning or ReasoningObject()
+    verbosity = text.verbosity or request.verbosity
+    for param, item in placed:
+        if item.kind == "configuration_update":
+            text = read(item.text, TextOptions, f"{param}.text") if item.text else text
+            effort = read(item.reasoning or {}, ReasoningObject, f"{param}.reasoning").effort
+            reasoning = msgspec.structs.replace(reasoning, effort=effort or reasoning.effort)
+    return msgspec.structs.replace(request, text=text, reasoning=reasoning, verbosity=verbosity)
 
 
 def _echo(request: ResponsesRequest, max_tokens: int | None) -> Echo:
@@ -123,7 +151,7 @@ def _echo(request: ResponsesRequest, max_tokens: int | None) -> Echo:
         "tool_choice": msgspec.to_builtins(choice),
         "parallel_tool_calls": request.parallel_tool_calls is not False,
         "text": {"format": text_format},
-        "reasoning": {"effort": effort.lower() if effort else None, "summary": None},
+        "reasoning": {"effort": effort and effort.lower().replace("ultra", "max"), "summary": None},
         "max_output_tokens": max_tokens,
         "temperature": request.temperature,
         "top_p": request.top_p,

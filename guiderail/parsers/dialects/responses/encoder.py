@@ -4,12 +4,13 @@ import itertools
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.blocks import Block, BlockEncoder
 from guiderail.parsers.dialects.client_json import Json
+from guiderail.parsers.dialects.custom_input import CustomInput, custom_input
 from guiderail.parsers.dialects.encoding import (
     FinishDetails,
     Source,
@@ -18,14 +19,15 @@ from guiderail.parsers.dialects.encoding import (
     token_logprobs,
 )
 from guiderail.parsers.dialects.error_shapes import openai_error
-from guiderail.parsers.dialects.generation import Logprob
+from guiderail.parsers.dialects.generation import Logprob, Step
 from guiderail.parsers.dialects.packed_reasoning import pack_reasoning
-from guiderail.parsers.dialects.responses.custom_input import CustomInput, custom_input
+from guiderail.parsers.dialects.responses.client_calls import call_fields
 from guiderail.parsers.dialects.responses.toolbox import Toolbox
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_OVERFLOW = "context_length_exceeded"
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
 
@@ -117,14 +119,7 @@ class ResponsesEncoder(BlockEncoder):
         return self._event(f"response.{self.whole()['status']}", response=self.whole())
 
     def failure(self, error: RequestError) -> bytes:
-        """The `error` member is what makes OpenAI's SDK raise; other clients read the rest."""
-        said = openai_error(error)
-        response = self._response("failed")
-        response["error"] = {"code": "server_error", "message": error.message}
-        response["store"] = False
-        flat = {"code": error.code, "message": error.message, "param": error.param}
-        first = self._event("error", **flat, **said)
-        return first + self._event("response.failed", response=response)
+        return _failure_frames(error, dict(self._response("failed")), self._sequence)
 
     def whole(self) -> ResponseObject:
         if self._final is None:
@@ -158,6 +153,8 @@ class ResponsesEncoder(BlockEncoder):
             return self._about(block, "reasoning_text.delta", content_index=0, delta=text)
         if self._custom_input:
             return self._input_delta(block, self._custom_input.feed(text))
+        if self._toolbox[block.name].own_item:
+            return b""
         return self._about(block, "function_call_arguments.delta", delta=text)
 
     def _closed(self, block: Block) -> bytes:
@@ -165,6 +162,8 @@ class ResponsesEncoder(BlockEncoder):
         if self._custom_input:
             frames = self._input_delta(block, self._custom_input.finish(complete=block.complete))
             frames += self._about(block, "custom_tool_call_input.done", input=item["input"])
+        elif block.kind == "call" and self._toolbox[block.name].own_item:
+            frames = b""
         elif block.kind == "call":
             frames = self._about(
                 block, "function_call_arguments.done", name=item["name"], arguments=block.text
@@ -201,13 +200,20 @@ class ResponsesEncoder(BlockEncoder):
                 item["encrypted_content"] = pack_reasoning(block.text)
             return {"type": "reasoning", **item, "summary": [], "content": content}
         tool = self._toolbox[block.name]
-        item |= {"call_id": block.call_id, "name": tool.name}
+        item["call_id"] = block.call_id
+        if tool.own_item:
+            fields = call_fields(tool.name, block.text, complete=block.complete)
+            return {"type": f"{tool.name}_call", **item, **fields}
+        item["name"] = tool.name
         if tool.namespace:
             item["namespace"] = tool.namespace
         if tool.custom:
             text = custom_input(block.text, complete=block.complete)
             return {"type": "custom_tool_call", **item, "input": text}
         return {"type": "function_call", **item, "arguments": block.text}
+
+    def _output(self) -> list[Json]:
+        return [self._item(block, _status(block)) for block in self._blocks]
 
     def _response(self, status: Status) -> ResponseObject:
         own: _OwnFields = {
@@ -219,7 +225,7 @@ class ResponsesEncoder(BlockEncoder):
             "status": status,
             "error": None,
             "incomplete_details": None,
-            "output": [self._item(block, _status(block)) for block in self._blocks],
+            "output": self._output(),
             "store": self._save is not None,
         }
         return {**own, **self._echo}
@@ -233,6 +239,53 @@ class ResponsesEncoder(BlockEncoder):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
+
+
+class CompactionEncoder(ResponsesEncoder):
+    """The model's answer is a summary, which goes out as one `compaction` item once it is whole."""
+
+    def frames(self, steps: Sequence[Step]) -> bytes:
+        self.absorb(steps)
+        return b""
+
+    def closing(self) -> bytes:
+        events = (
+            self._event(f"response.output_item.{what}", output_index=0, item=item)
+            for item in self._output()
+            for what in ("added", "done")
+        )
+        return b"".join(events) + super().closing()
+
+    def _output(self) -> list[Json]:
+        """Nothing without a summary, for the client would give up its history for it."""
+        summary = "".join(block.text for block in self._blocks if block.kind == "text")
+        if not (summary and self._finish):
+            return []
+        packed = pack_reasoning(summary)
+        return [{"type": "compaction", "id": f"cmp_{self._token}_0", "encrypted_content": packed}]
+
+
+def streamed_overflow(error: RequestError) -> bytes | None:
+    """Codex compacts after a response that failed with this code, but not after a 400 with it."""
+    if error.code != _OVERFLOW:
+        return None
+    response = {"id": f"resp_{secrets.token_hex(16)}", "object": "response", "output": []}
+    return _failure_frames(error, response, itertools.count())
+
+
+def _failure_frames(error: RequestError, response: Json, numbers: Iterator[int]) -> bytes:
+    """The `error` member is what makes OpenAI's SDK raise; other clients read the rest."""
+    code = _OVERFLOW if error.code == _OVERFLOW else "server_error"
+    failed = {"status": "failed", "store": False, "error": {"code": code, "message": error.message}}
+    flat = {"code": error.code, "message": error.message, "param": error.param}
+    events: dict[str, Json] = {
+        "error": flat | dict(openai_error(error)),
+        "response.failed": {"response": response | failed},
+    }
+    return b"".join(
+        event_frame({"type": kind, "sequence_number": next(numbers), **fields})
+        for kind, fields in events.items()
+    )
 
 
 def _status(block: Block) -> Status:

@@ -3,33 +3,38 @@
 A tool in a namespace gets a joined name, and a custom tool one string argument, `input`.
 """
 
-import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
 
 import msgspec
 
 from guiderail import limits
-from guiderail.parsers.conversation import Tool
-from guiderail.parsers.dialects.client_json import Json
+from guiderail.errors import RequestError
+from guiderail.parsers.conversation import Message, Tool
+from guiderail.parsers.dialects.client_json import Json, json_text
+from guiderail.parsers.dialects.client_tools import RESPONSES_TOOLS
 from guiderail.parsers.dialects.fields import (
     invalid,
     quoted,
     read,
     required,
-    unsupported,
 )
+from guiderail.parsers.dialects.parts import ToolChange, label, withdrawal
 from guiderail.parsers.dialects.tools import (
     Name,
     Offer,
     choice_mode,
     counted,
+    custom_tool,
+    forced_hosted_tool,
     function_tool,
+    left_out_label,
 )
 
 _JOINT = "__"
-_LEADING_FLAGS = re.compile(r"\(\?([ims]+)\)")
+_NAMED = ("function", "custom", "namespace")
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Declared:
     name: str
     namespace: str | None = None
     custom: bool = False
+    own_item: bool = False
+    """Its calls are items of the type `NAME_call`."""
 
 
 class ResponsesToolChoice(msgspec.Struct, omit_defaults=True):
@@ -71,16 +78,20 @@ class _Namespace(msgspec.Struct):
     description: str | None = None
 
 
-class _InputFormat(msgspec.Struct):
-    type: Literal["text", "grammar"] = "text"
-    syntax: Literal["lark", "regex"] | None = None
-    definition: str | None = None
-
-
 class _Named(msgspec.Struct):
     name: Name
     description: str | None = None
-    format: _InputFormat | None = None
+
+
+class _Entry(msgspec.Struct):
+    definition: Json | None = None
+    reference: ResponsesToolChoice | None = None
+
+
+class _Update(msgspec.Struct):
+    add: list[_Entry] | None = None
+    remove: list[ResponsesToolChoice] | None = None
+    replace: list[_Entry] | None = None
 
 
 def shown_name(namespace: str | None, name: str) -> str:
@@ -90,45 +101,77 @@ def shown_name(namespace: str | None, name: str) -> str:
 class Toolbox:
     def __init__(self) -> None:
         self._declared: dict[str, Declared] = {}
+        self._left_out: list[str] = []
         self._by_other_name: defaultdict[str, set[str]] = defaultdict(set)
         self._by_namespace: defaultdict[str, set[str]] = defaultdict(set)
 
     def __getitem__(self, shown: str) -> Declared:
         return self._declared.get(shown) or Declared(shown)
 
-    def declare(self, sent: list[Json] | None, param: str) -> tuple[Tool, ...]:
-        tools: list[Tool] = []
+    def declare(
+        self, sent: list[Json] | None, param: str, *, lenient: bool = False
+    ) -> tuple[Tool, ...]:
+        """`lenient` is for tools in a result, of which a faulty one is left out."""
+        tools: list[Tool | None] = []
         for path, tool in counted(sent, param):
-            if tool.get("type") != "namespace":
-                tools.append(self._declare(tool, path, None))
-                continue
-            namespace = read(tool, _Namespace, path)
-            members = counted(namespace.tools, f"{path}.tools")
-            tools += [self._declare(member, place, namespace) for place, member in members]
+            try:
+                if tool.get("type") != "namespace":
+                    tools.append(self._declare(tool, path, None))
+                    continue
+                namespace = read(tool, _Namespace, path)
+                members = counted(namespace.tools, f"{path}.tools")
+                tools += [self._declare(member, place, namespace) for place, member in members]
+            except RequestError:
+                if not lenient:
+                    raise
+                self._left_out.append(label("tool", tool.get("name")))
             limits.enforce(len(tools), limits.TOOLS, "tools", param)
-        return tuple(tools)
+        return tuple(filter(None, tools))
+
+    def update(self, sent: Json, param: str) -> Iterator[Message]:
+        """What a `configuration_update` does to the tools."""
+        update = read(sent, _Update, param)
+        if update.replace is not None:
+            yield Message("system", (withdrawal(None),))
+        if removed := self._all_chosen(update.remove or []):
+            yield Message("system", tuple(map(withdrawal, removed)))
+        entries = update.replace or update.add or []
+        if named := self._all_chosen([entry.reference for entry in entries if entry.reference]):
+            yield Message("system", tuple(ToolChange("", name) for name in named))
+        if added := self.declare(
+            [entry.definition for entry in entries if entry.definition], param
+        ):
+            yield Message("system", tools=added)
 
     def offer(self, tools: tuple[Tool, ...], choice: str | ResponsesToolChoice) -> Offer:
+        can_load = self["tool_search"].own_item
+        offer = partial(Offer, tools, left_out=tuple(self._left_out), can_load=can_load)
         if isinstance(choice, str):
-            return Offer(tools, choice_mode(choice, "tool_choice"))
+            return offer(choice_mode(choice, "tool_choice"))
         is_subset = choice.type == "allowed_tools"
-        entries = required(choice.tools, "tool_choice.tools") if is_subset else [choice]
-        limits.enforce(len(entries), limits.TOOLS, "tools", "tool_choice.tools")
-        names = tuple(sorted(set().union(*map(self._chosen, entries))))
+        names = self._all_chosen(
+            required(choice.tools, "tool_choice.tools") if is_subset else [choice]
+        )
+        if not (is_subset or names):
+            raise forced_hosted_tool(choice.type)
         if not is_subset and len(names) == 1:
-            return Offer(tools, "required", named=names[0])
+            return offer("required", named=names[0])
         mode = choice_mode(choice.mode or "auto", "tool_choice.mode") if is_subset else "required"
-        return Offer(tools, mode, allowed=names)
+        return offer(mode, allowed=names)
 
-    def _declare(self, sent: Json, param: str, namespace: _Namespace | None) -> Tool:
+    def _declare(self, sent: Json, param: str, namespace: _Namespace | None) -> Tool | None:
         kind = sent.get("type") or "function"
-        if kind not in ("function", "custom"):
-            raise unsupported(f"{param}.type", f"the hosted tool {quoted(kind)}")
-        if isinstance(sent.get("function"), dict):
-            sent = sent["function"]
-        named = read(sent, _Named, param)
-        fields = _as_function(named, param) if kind == "custom" else dict(sent)
-        declared = Declared(named.name, namespace.name if namespace else None, kind == "custom")
+        own_item = _client_runs(sent)
+        if name := left_out_label(sent, param, served=own_item or kind in ("function", "custom")):
+            self._left_out.append(name)
+            return None
+        if own_item:
+            sent = _as_function(sent)
+        elif isinstance(sent.get(kind), dict):
+            sent = sent[kind]
+        named, fields = read(sent, _Named, param), dict(sent)
+        group_name = namespace.name if namespace else None
+        declared = Declared(named.name, group_name, kind == "custom", own_item)
         fields["name"] = shown = shown_name(declared.namespace, declared.name)
         if self._declared.setdefault(shown, declared) != declared:
             raise invalid(f"{param}.name", f"gives {quoted(shown)}, as another tool does")
@@ -141,12 +184,16 @@ class Toolbox:
             self._by_namespace[namespace.name].add(shown)
             self._by_other_name[named.name].add(shown)
             self._by_other_name[f"{namespace.name}.{named.name}"].add(shown)
-        return function_tool(fields, param)
+        return (custom_tool if declared.custom else function_tool)(fields, param)
+
+    def _all_chosen(self, entries: list[ResponsesToolChoice]) -> tuple[str, ...]:
+        limits.enforce(len(entries), limits.TOOLS, "tools", "tool_choice.tools")
+        return tuple(sorted(set().union(*map(self._chosen, entries))))
 
     def _chosen(self, entry: ResponsesToolChoice) -> set[str]:
         """A bare name may stand for a tool in a namespace, and a namespace for all its tools."""
-        if entry.type not in ("function", "custom", "namespace"):
-            raise unsupported("tool_choice", f"the hosted tool {quoted(entry.type)}")
+        if entry.type not in _NAMED:
+            return {entry.type} if entry.type and self[entry.type].own_item else set()
         name = required(entry.name, "tool_choice.name")
         if entry.type == "namespace":
             return self._by_namespace.get(name, {name})
@@ -159,33 +206,32 @@ class Toolbox:
 def echoed(sent: Json) -> Json:
     """A tool as a response repeats it, with the fields that the API requires there."""
     kind = sent.get("type") or "function"
-    if kind != "namespace" and isinstance(sent.get("function"), dict):
-        sent = sent["function"]
+    if kind in ("function", "custom") and isinstance(sent.get(kind), dict):
+        sent = sent[kind]
     tool = {key: value for key, value in sent.items() if value is not None} | {"type": kind}
     if kind == "namespace":
         return {"description": ""} | tool | {"tools": list(map(echoed, sent["tools"]))}
-    return tool if kind == "custom" else {"parameters": None, "strict": False} | tool
+    return {"parameters": None, "strict": False} | tool if kind == "function" else tool
 
 
-def _as_function(tool: _Named, param: str) -> Json:
-    """A regex binds the input. A Lark grammar is only shown, as xgrammar cannot embed it."""
-    text: Json = {"type": "string"}
-    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    fields: Json = {"name": tool.name, "description": tool.description, "parameters": schema}
-    if tool.format and tool.format.type == "grammar":
-        definition = required(tool.format.definition, f"{param}.format.definition")
-        if required(tool.format.syntax, f"{param}.format.syntax") == "regex":
-            text["pattern"] = _whole_match(definition)
-            fields["strict"] = True
-        else:
-            text["description"] = f"Must follow this Lark grammar:\n{definition}"
+def _client_runs(sent: Json) -> bool:
+    """A search for tools, or a shell in a container, may be the provider's to run."""
+    match sent:
+        case {"type": "tool_search"}:
+            return sent.get("execution") == "client"
+        case {"type": "shell", "environment": {"type": place}}:
+            return bool(place == "local")
+    return sent.get("type") in tuple(RESPONSES_TOOLS)
+
+
+def _as_function(sent: Json) -> Json:
+    given = {key: sent[key] for key in ("description", "parameters") if sent.get(key)}
+    fields = {"name": sent["type"]} | RESPONSES_TOOLS[sent["type"]] | given
+    match sent:
+        case {"environment": {"skills": [_, *_] as skills}}:
+            hint = "\n\nSkills, each with its instructions in a SKILL.md under its path: "
+            fields["description"] = f"{fields['description']}{hint}{json_text(skills)}"
     return fields
-
-
-def _whole_match(regex: str) -> str:
-    """A schema's pattern searches. Flags may only lead a pattern, so they move to the group."""
-    flags = _LEADING_FLAGS.match(regex)
-    return f"^(?{flags[1]}:{regex[flags.end() :]})$" if flags else f"^(?:{regex})$"
 
 
 def _paragraphs(*texts: str | None) -> str:

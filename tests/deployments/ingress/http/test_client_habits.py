@@ -10,6 +10,7 @@ from tests.support.grammars import Grammar
 from tests.support.model_files import family_of, glm_files
 from tests.support.openai_spec import assert_fits
 from tests.support.replayed_api import FOLDERS, HELLO, refusal
+from tests.support.shown import shown
 from tests.support.sse import documents
 from tests.support.turns import function, xtml
 
@@ -30,12 +31,6 @@ async def accepted(api, request):
     response = await request
     assert response.status_code == 200, response.text
     return api.pipeline.conversation
-
-
-async def shown(api, request):
-    await accepted(api, request)
-    family = family_of(FOLDERS[api.pipeline.generation.model]())
-    return family.vocabulary.decode(api.pipeline.prompt_ids)
 
 
 @pytest.mark.parametrize("model", FOLDERS)
@@ -189,15 +184,10 @@ async def test_other_servers_fields_are_honoured_or_refused(api):
 
 
 @pytest.mark.parametrize(
-    ("regex", "fitting", "masked"),
-    [
-        (r"\d+\$", "5$", True),
-        (r"^\d+\\$", "5\\", True),
-        ("^yes$|^no$", "no", True),
-        ("(?i)yes", "YES", False),
-    ],
+    ("regex", "fitting"),
+    [(r"\d+\$", "5$"), (r"^\d+\\$", "5\\"), ("^yes$|^no$", "no"), ("(?i)yes", "YES")],
 )
-async def test_a_custom_tools_regex_binds_its_whole_input(api, regex, fitting, masked):
+async def test_a_custom_tools_regex_binds_its_whole_input(api, regex, fitting):
     form = {"type": "grammar", "syntax": "regex", "definition": regex}
     got = await accepted(
         api, api.responses(tools=[{"type": "custom", "name": "f", "format": form}])
@@ -208,7 +198,7 @@ async def test_a_custom_tools_regex_binds_its_whole_input(api, regex, fitting, m
         assert (call_misfit(got.tools[0], 0, json.dumps({"input": text})) is None) == fits
         call = f"<tool_call>f<arg_key>input</arg_key><arg_value>{text}</arg_value></tool_call>"
         token_ids = family.vocabulary.encode_markup("</think>" + call)
-        assert grammar.accepts(token_ids) == (fits or not masked)
+        assert grammar.accepts(token_ids) == fits
 
 
 async def test_text_between_a_calls_arguments_comes_after_the_call(api):

@@ -138,6 +138,7 @@ async def test_every_dialect_gives_the_same_turn(api, family):
     choice = (await api.chat(model=family, **CHAT)).json()["choices"][0]
     message = choice["message"]
     assert (message["reasoning_content"], message["content"]) == ("Two ports.", "Checking.")
+    assert message["reasoning"] == "Two ports."
     functions = [call["function"] for call in message["tool_calls"]]
     assert [(call["name"], json.loads(call["arguments"])) for call in functions] == CALLS
     assert choice["finish_reason"] == "tool_calls"
@@ -256,6 +257,7 @@ async def test_our_fields_stand_beside_the_standard_finish(api):
     api.pipeline.output = turn_text("glm47", "Hm.", "One two", [("tide", {"harbour": "x"})])
     for ending in await endings():
         assert ending["schema_misfits"][0]["call_index"] == 0
+    assert ending["stop_reason"] == "schema_enforcement_failed"
     stopped = await endings([" two"])
     assert [ending["stop_sequence"] for ending in stopped] == [" two"] * 3
     assert stopped[2]["stop_reason"] == "stop_sequence"
@@ -321,17 +323,12 @@ async def test_anthropics_own_fields(api):
     assert answer["content"][0]["thinking"] == ""
 
     history = [*HELLO, {"role": "assistant", "content": answer["content"]}]
-    assert refusal(await api.messages(messages=history)) == "messages[1]"
     await api.messages(
         messages=history + HELLO,
         output_config={"format": {"type": "json_schema", "schema": SCHEMA}},
     )
     assert api.pipeline.conversation.messages[1].reasoning == "Secret."
     assert api.pipeline.conversation.answer.spec == json.dumps(SCHEMA)
-
-    hosted = await api.messages(tools=[{"type": "web_search_20250305", "name": "web_search"}])
-    assert hosted.json()["type"] == "error"
-    assert "web_search_20250305" in hosted.json()["error"]["message"]
 
 
 async def test_completions_take_text_ids_and_lists_of_either(api):

@@ -8,7 +8,7 @@ from guiderail import limits
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects import client_json as json_text
 from guiderail.parsers.dialects.client_json import mend, mend_escapes, parse_json
-from guiderail.parsers.dialects.responses.custom_input import CustomInput
+from guiderail.parsers.dialects.custom_input import CustomInput
 
 awkward = st.text(st.sampled_from('\\"[]{},u\n\0é😀\ud83d\ude00d8'), max_size=12)
 seeded = settings(derandomize=True, deadline=None)

@@ -90,10 +90,8 @@ async def test_tool_choice_narrows_the_calls_and_not_the_prompt(api, choice, mod
 @pytest.mark.parametrize(
     ("body", "param", "word"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
         ({"tools": [JOBS, {"name": "mcp__jobs__list"}]}, "tools[1].name", "another tool"),
         ({"tools": [PATCH], "tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "web_search_call"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
