@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from guiderail.deployments.catalog import read_family
 from guiderail.deployments.engine.config.vllm_arguments import max_running
 from guiderail.deployments.engine.sampling_rules import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
@@ -29,7 +30,6 @@ from guiderail.deployments.messages import (
 )
 from guiderail.deployments.settings import Device, EngineSettings
 from guiderail.errors import RequestError, context_exceeded
-from guiderail.parsers.registry import load_family
 
 
 class EngineReplica:
@@ -52,7 +52,7 @@ class EngineReplica:
         self._in_flight = 0
         self._serials = itertools.count()
         self._counts = counts = StepCounts()
-        self._family = load_family(settings.source, settings.family)
+        self._family = read_family(settings)
         table = self._family.vocabulary.table
         self._table_digest = table.digest
         self._llm = start_vllm(
@@ -138,6 +138,9 @@ class EngineReplica:
             counts.drafted_tokens,
             counts.accepted_tokens,
             None if self._is_dead() else self._started_at,
+            self._max_running,
+            self.max_queued,
+            self._table_digest,
         )
 
     def check_health(self) -> None:

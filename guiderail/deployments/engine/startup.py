@@ -12,6 +12,8 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor import Executor
 
+from guiderail.deployments.catalog import applied_folder
+from guiderail.deployments.engine.config.applied_files import file_arguments
 from guiderail.deployments.engine.config.vllm_arguments import engine_arguments
 from guiderail.deployments.engine.core.process import CoreSetup, guarded
 from guiderail.deployments.settings import REDIS_URL_VARIABLE, Device, EngineSettings
@@ -21,7 +23,7 @@ _MOST_CPU_CACHE = 4 << 30
 
 
 def vllm_arguments(settings: EngineSettings, device: Device) -> AsyncEngineArgs:
-    arguments = engine_arguments(settings, device)
+    arguments = engine_arguments(settings, device) | file_arguments(settings, device)
     # vLLM's command line turns JSON into its config classes; its argument class does so for few.
     for field in dataclasses.fields(AsyncEngineArgs):
         kinds = get_args(field.type) or (field.type,)
@@ -45,8 +47,9 @@ def start_vllm(
     """Returns once the weights are loaded and the grammar cache is warm."""
     arguments = vllm_arguments(settings, device)
     arguments.served_model_name = arguments.served_model_name or model
+    files = str(applied_folder(settings))
     setup = CoreSetup(
-        settings.source, settings.family, settings.grammar_drafts, warm_keys, settings.speculative
+        files, settings.family, settings.grammar_drafts, warm_keys, settings.speculative
     )
     arguments.additional_config = setup.added_to(arguments.additional_config)
     # The environment, unlike vLLM's config, is neither logged nor part of its compile cache's key.
