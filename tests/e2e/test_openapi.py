@@ -11,6 +11,8 @@ from tests.support.sdks import QUESTION, http_client
 SERVABLE = {
     "/v1/chat/completions": {"messages": QUESTION},
     "/v1/responses": {"input": QUESTION},
+    "/v1/responses/compact": {"input": QUESTION, "enable_thinking": False, "regex": "a"},
+    "/v1/responses/input_tokens": {"input": QUESTION},
     "/v1/messages": {"messages": QUESTION},
     "/v1/messages/count_tokens": {"messages": QUESTION},
     "/v1/completions": {"prompt": "High tide"},

@@ -60,6 +60,10 @@ def decode_detokenize(body: Json) -> DetokenizeRequest:
     return read_body(body, DetokenizeRequest, {})
 
 
+def with_model(body: Json, served: list[str]) -> Json:
+    return body | {"model": model_or_only(body.get("model"), served)}
+
+
 def model_or_only(model: str | None, served: list[str]) -> str:
-    """These two routes need no model where only one is served."""
+    """Routes that only count or spell need no model where only one is served."""
     return required(model or (served[0] if len(served) == 1 else None), "model")

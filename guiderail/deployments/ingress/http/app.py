@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Literal, NoReturn, TypedDict
+from typing import Any, Literal, NoReturn, TypedDict
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -43,8 +43,9 @@ from guiderail.parsers.dialects.completions import (
     decode_completion,
 )
 from guiderail.parsers.dialects.encoding import Decoded
-from guiderail.parsers.dialects.fields import quoted, unsupported
+from guiderail.parsers.dialects.fields import quoted, read, unsupported
 from guiderail.parsers.dialects.models import ModelCard, ModelList, model_card
+from guiderail.parsers.dialects.responses import side_routes
 from guiderail.parsers.dialects.responses.decoder import ResponsesRequest
 from guiderail.parsers.dialects.responses.encoder import ResponseObject
 
@@ -108,6 +109,19 @@ class _Endpoints:
         return [
             post("/v1/chat/completions", self.chat, ChatCompletion, ChatRequest, streams=True),
             post("/v1/responses", self.respond, ResponseObject, ResponsesRequest, streams=True),
+            post(
+                "/v1/responses/compact",
+                self.compact,
+                side_routes.CompactedResponse,
+                ResponsesRequest,
+            ),
+            post(
+                "/v1/responses/input_tokens",
+                self.input_tokens,
+                side_routes.InputTokens,
+                ResponsesRequest,
+            ),
+            get("/v1/responses/{id}/input_items", self.input_items, side_routes.ItemList),
             get("/v1/responses/{id}", self.get_response, ResponseObject),
             Operation("DELETE", "/v1/responses/{id}", self.delete_response, Deleted),
             post("/v1/messages", self.message, AnswerMessage, MessagesRequest, streams=True),
@@ -138,6 +152,25 @@ class _Endpoints:
         """The next turn of a conversation, in OpenAI's Responses API."""
         return self._reply(request, await self._stored(request).decode(await receive(request)))
 
+    async def compact(self, request: Request) -> Response:
+        """A summary that takes the place of a conversation in later requests."""
+        body = await receive(request)
+        asked = await self._stored(request).decode(body, side_routes.asking_to_compact)
+        return self._reply(request, asked, side_routes.compacted)
+
+    async def input_tokens(self, request: Request) -> Response:
+        """The length of the prompt that a Responses request gives."""
+        named = partial(tokenizing.with_model, served=self._pipeline.model_names())
+        asked = await self._stored(request).decode(await receive(request), named)
+        count = await self._count(request, asked)
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def input_items(self, request: Request) -> Response:
+        """What a stored response was given, with earlier turns. Takes after, limit and order."""
+        query = read(dict(request.query_params), side_routes.ItemQuery)
+        page = await self._stored(request).input_items(request.path_params["id"], query)
+        return Response(page, media_type="application/json")
+
     async def get_response(self, request: Request) -> Response:
         """A response that this API key stored."""
         if request.query_params.get("stream") == "true":
@@ -157,10 +190,8 @@ class _Endpoints:
 
     async def count_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Messages request gives."""
-        generation = (await _decode(request, decode_messages)).generation
-        caller = visitor(request.scope).caller
-        tokenized = await self._pipeline.tokenize(generation.model, generation.prompts[0], caller)
-        return json_response(TokenCount(input_tokens=len(tokenized.token_ids)))
+        count = await self._count(request, await _decode(request, decode_messages))
+        return json_response(TokenCount(input_tokens=count))
 
     async def complete(self, request: Request) -> Response:
         """Goes on from text or token ids."""
@@ -212,6 +243,11 @@ class _Endpoints:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
 
+    async def _count(self, request: Request, asked: Packed) -> int:
+        model, (prompt,) = asked.generation.model, asked.generation.prompts
+        tokenized = await self._pipeline.tokenize(model, prompt, visitor(request.scope).caller)
+        return len(tokenized.token_ids)
+
     def _spell(self, request: Request, model: str) -> Spell:
         caller = visitor(request.scope).caller
         return lambda token_ids: self._pipeline.token_bytes(model, token_ids, caller)
@@ -219,6 +255,8 @@ class _Endpoints:
     def _stored(self, request: Request) -> StoredResponses:
         return StoredResponses(self._store, visitor(request.scope).owner)
 
-    def _reply(self, request: Request, asked: Packed) -> Response:
+    def _reply(
+        self, request: Request, asked: Packed, reshape: Callable[[Any], object] = dict
+    ) -> Response:
         caller = visitor(request.scope).caller
-        return Reply(self._pipeline, asked, caller, self._settings().slow_reader_timeout_s)
+        return Reply(self._pipeline, asked, caller, self._settings().slow_reader_timeout_s, reshape)

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 from urllib.parse import quote
 
 from starlette.responses import Response
@@ -35,13 +37,19 @@ class Reply(Response):
     """A stream costs one extra task and one timer, however many tokens it has."""
 
     def __init__(
-        self, pipeline: Pipeline, packed: Packed, caller: Caller, slow_reader_timeout_s: float
+        self,
+        pipeline: Pipeline,
+        packed: Packed,
+        caller: Caller,
+        slow_reader_timeout_s: float,
+        reshape: Callable[[Any], object] = dict,
     ) -> None:
         super().__init__()
         self._pipeline = pipeline
         self._packed = packed
         self._caller = caller
         self._patience_s = slow_reader_timeout_s
+        self._reshape = reshape
         self._loop = asyncio.get_running_loop()
         self._client_gone = asyncio.timeout(None)
         self._started = False
@@ -94,7 +102,7 @@ class Reply(Response):
         logprobs = self._packed.generation.sampling.logprobs
         per_token = 0 if logprobs is None else (logprobs + 1) * _BYTES_A_LOGPROB
         size = run.usage.completion_tokens * per_token
-        response = await by_size(size, lambda: json_response(encoder.whole()))
+        response = await by_size(size, lambda: json_response(self._reshape(encoder.whole())))
         response.raw_headers.append(_arm_header(run))
         return response
 

@@ -1,6 +1,7 @@
 """The Responses API's state: what one API key has stored, and requests that lean on it."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -12,11 +13,13 @@ from guiderail import limits
 from guiderail.deployments.ingress.http.bodies import Body, Packed, by_size, pack, short
 from guiderail.deployments.ingress.http.response_store import History, Record, ResponseStore
 from guiderail.errors import RequestError
+from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import to_json
 from guiderail.parsers.dialects.fields import quoted, read, required
 from guiderail.parsers.dialects.responses.decoder import decode_responses, read_responses_request
 from guiderail.parsers.dialects.responses.encoder import ResponseObject, response_holding
 from guiderail.parsers.dialects.responses.items import InputItem
+from guiderail.parsers.dialects.responses.side_routes import ItemQuery, item_page
 
 T = TypeVar("T")
 Items = list[InputItem]
@@ -53,13 +56,13 @@ class StoredResponses:
         self._store = store
         self._owner = owner
 
-    async def decode(self, body: Body) -> Packed:
+    async def decode(self, body: Body, edit: Callable[[Json], Json] = dict) -> Packed:
         fetched = None
-        done = await body.decode(partial(_decode, fetched))
+        done = await body.decode(partial(_decode, edit, fetched))
         if isinstance(done, _Needs):
             fetched, most = await self._fetch_all(done, body.size)
             body = replace(body, size=most)
-            done = await body.decode(partial(_decode, fetched))
+            done = await body.decode(partial(_decode, edit, fetched))
         assert not isinstance(done, _Needs)
         packed, items = done
         save = items and partial(self._save, fetched.history if fetched else None, items, body.size)
@@ -71,6 +74,15 @@ class StoredResponses:
             raise _not_found("response", response_id, None, 404)
         size = zstandard.frame_content_size(packed)
         return await by_size(size, partial(zstandard.decompress, packed))
+
+    async def input_items(self, response_id: str, query: ItemQuery) -> bytes:
+        history = await self._store.history(self._owner, response_id)
+        response = await self._store.get(self._owner, response_id, "response")
+        if history is None or response is None:
+            raise _not_found("response", response_id, None, 404)
+        pieces = [*history.turns, response]
+        size = sum(zstandard.frame_content_size(piece) + _BYTES_A_TURN for piece in pieces)
+        return await Body(pieces, size, False).decode(partial(_input_page, query))
 
     async def delete(self, response_id: str) -> None:
         if not await self._store.delete(self._owner, response_id):
@@ -104,9 +116,11 @@ class StoredResponses:
         return True
 
 
-def _decode(fetched: _Fetched | None, body: Body) -> _Needs | tuple[Packed, bytes | None]:
+def _decode(
+    edit: Callable[[Json], Json], fetched: _Fetched | None, body: Body
+) -> _Needs | tuple[Packed, bytes | None]:
     """Also gives the items to store with the response, if it is to be stored."""
-    request = read_responses_request(body.json())
+    request = read_responses_request(edit(body.json()))
     items, previous = request.items, request.previous_response_id
     references = {at: item for at, item in enumerate(items) if item.kind == "item_reference"}
     if fetched is None and (previous or references):
@@ -127,6 +141,12 @@ def _decode(fetched: _Fetched | None, body: Body) -> _Needs | tuple[Packed, byte
         request.metadata = cast(Any, msgspec.Raw(to_json(request.metadata)))
     packed = pack(decode_responses(request, history), body.huge)
     return packed, None if request.store is False else to_json(items)
+
+
+def _input_page(query: ItemQuery, stored: Body) -> bytes:
+    *turns, response = stored.pieces
+    items = _items(turns, Json)
+    return to_json(item_page(items[: len(items) - len(_unpack(response, _Output).output)], query))
 
 
 def _record(earlier: bytes, response: ResponseObject) -> Record:

@@ -2,11 +2,14 @@ import asyncio
 import json
 import random
 
+import httpx
+import openai
 import pytest
 import zstandard
 
 from guiderail.deployments.ingress.http import response_store
 from guiderail.deployments.settings import API_KEYS_VARIABLE
+from guiderail.errors import context_exceeded
 from tests.support.cache_cases import eventually
 from tests.support.redis_server import RedisServer
 from tests.support.replayed_api import HELLO, ReplayedApi, refusal, turn_text
@@ -257,6 +260,69 @@ async def test_a_record_that_holds_its_whole_conversation_is_continued(api, redi
     await reply_to(api, await reply_to(api, await reply_to(api, "resp_old", "b"), "c"), "d")
     assert asked(api) == list("abcd")
     assert said(api)[1][2] == "So."
+
+
+@pytest.fixture
+def sdk(api):
+    http = httpx.AsyncClient(transport=httpx.ASGITransport(api.app))
+    return openai.AsyncOpenAI(base_url="http://api/v1", api_key="none", http_client=http).responses
+
+
+async def test_input_items_are_listed_page_by_page_with_the_earlier_turns(api, sdk):
+    api.pipeline.output = "</think>So."
+    first = await sdk.create(model="glm47", input="a")
+    again = {"type": "item_reference", "id": first.output[0].id}
+    items = [{"role": "user", "content": [{"text": "b"}]}, again, {"role": "user", "content": "c"}]
+    second = await sdk.create(model="glm47", input=items, previous_response_id=first.id)
+    listed = [item async for item in sdk.input_items.list(second.id, limit=2, order="asc")]
+    assert [item.content[0].text for item in listed] == ["a", "So.", "b", "So.", "c"]
+    assert len({item.id for item in listed}) == 5
+    assert listed[1] == first.output[0]
+    for item in listed:
+        type(item).model_validate(item.to_dict())
+    assert (await sdk.input_items.list(second.id)).data == listed[::-1]
+
+    for query in ({"limit": 101}, {"order": "up"}, {"after": "msg_1"}):
+        response = await api.http.get(f"/v1/responses/{second.id}/input_items", params=query)
+        assert [refusal(response)] == list(query)
+    assert (await api.http.get("/v1/responses/resp_1/input_items")).status_code == 404
+
+
+async def test_input_tokens_are_those_that_the_response_then_has(api, sdk, monkeypatch):
+    first = await sdk.create(model="glm47", input="a")
+    asked = {"input": "b", "previous_response_id": first.id, "tools": [PATCH], "instructions": "Hm"}
+    used = (await sdk.create(model="glm47", **asked)).usage.input_tokens
+    assert (await sdk.input_tokens.count(model="glm47", **asked)).input_tokens == used
+    assert refusal(await api.http.post("/v1/responses/input_tokens", json=asked)) == "model"
+    monkeypatch.setattr(api.pipeline, "model_names", lambda: ["glm47"])
+    assert (await sdk.input_tokens.count(**asked)).input_tokens == used
+
+
+@pytest.mark.parametrize("more", [None, "b", [{"role": "user", "content": "b"}]])
+async def test_a_compacted_conversation_goes_on_from_its_summary(api, sdk, more):
+    first = await sdk.create(model="glm47", input="a")
+    api.pipeline.output = "Hm.</think>The tide turned."
+    compacted = await sdk.compact(model="glm47", previous_response_id=first.id, input=more)
+    type(compacted).model_validate(compacted.to_dict())
+    assert asked(api)[:-1] == (["a", "b"] if more else ["a"])
+    await sdk.create(model="glm47", input=[*compacted.output, *HELLO])
+    summary, hello = asked(api)
+    assert ("The tide turned." in summary, hello) == (True, "Hello")
+
+
+async def test_no_history_is_given_up_for_an_empty_summary(api):
+    api.pipeline.output, api.pipeline.finish = "Still thinking", "length"
+    response = await api.post("/v1/responses/compact", input=HELLO)
+    assert (response.status_code, response.json()["error"]["code"]) == (422, "no_summary")
+    for nothing in (None, [], 7):
+        assert refusal(await api.post("/v1/responses/compact", input=nothing)) == "input"
+
+
+async def test_codex_finds_an_overflow_inside_the_stream(api):
+    api.pipeline.refusal = context_exceeded(8192, 9000)
+    failed = documents((await api.responses(stream=True)).content)[-1]
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    assert (await api.responses()).status_code == 400
 
 
 async def test_a_hung_redis_costs_the_storing_and_not_the_answer(api, redis, monkeypatch):
