@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypedDict
+from typing import Any, Generic, Protocol, TypedDict
 
 import msgspec
 
@@ -15,6 +15,7 @@ from guiderail.parsers.dialects.generation import (
     Generation,
     Logprob,
     Logprobs,
+    P,
     Step,
     Usage,
 )
@@ -64,8 +65,8 @@ class Encoder(ABC):
 
 
 @dataclass(frozen=True)
-class Decoded:
-    generation: Generation
+class Decoded(Generic[P]):
+    generation: Generation[P]
     stream: bool
     encoder: Callable[[Source], Encoder]
     streamed_refusal: Callable[[RequestError], bytes | None] | None = None

@@ -20,11 +20,12 @@ from guiderail.deployments.preprocessor.preparation import terms_of
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
 from guiderail.parsers.dialects.client_json import Json, parse_body
-from guiderail.parsers.dialects.encoding import Decoded, Encoder
-from guiderail.parsers.dialects.generation import Generation
+from guiderail.parsers.dialects.encoding import Decoded
 from guiderail.parsers.dialects.tokenizing import decode_detokenize, decode_tokenize
 
 T = TypeVar("T")
+Packed = Decoded[PackedPrompt]
+"""A request in which whatever may be large is bytes."""
 
 _INLINE_BYTES = 1 << 17
 # Stands for the number of values, those in a call's arguments included.
@@ -34,16 +35,6 @@ _HUGE_COMMAS = 200_000
 # thread of its own so that an agent's ordinary turn never queues behind it.
 _large_lane = ThreadPoolExecutor(1, "large-bodies")
 _huge_lane = ThreadPoolExecutor(1, "huge-bodies")
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A decoded request, in which whatever may be large is bytes."""
-
-    generation: Generation[PackedPrompt]
-    stream: bool
-    encoder: Callable[..., Encoder]
-    streamed_refusal: Callable[[RequestError], bytes | None] | None
 
 
 @dataclass(frozen=True)
@@ -101,13 +92,13 @@ def to_detokenize(body: Body) -> tuple[str | None, Sequence[int]]:
     return asked.model and short(asked.model), array("I", asked.tokens)
 
 
-def pack(decoded: Decoded, huge: bool) -> Packed:
-    sent: Generation[Any] = decoded.generation
+def pack(decoded: Decoded[Any], huge: bool) -> Packed:
+    sent = decoded.generation
     prompts, user = _pack_prompts(sent.prompts, huge), sent.user and sent.user[: limits.HUGE_BYTES]
     generation = replace(sent, model=short(sent.model), prompts=prompts, user=user)
     # An encoder may echo the prompt, so a huge one is rebuilt only once that has fitted a context.
     encoder = partial(_unpickled, pickle.dumps(decoded.encoder)) if huge else decoded.encoder
-    return Packed(generation, decoded.stream, encoder, decoded.streamed_refusal)
+    return replace(decoded, generation=generation, encoder=encoder)
 
 
 def _pack_prompts(

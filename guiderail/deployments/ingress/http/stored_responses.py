@@ -66,7 +66,7 @@ class StoredResponses:
         assert not isinstance(done, _Needs)
         packed, items = done
         save = items and partial(self._save, fetched.history if fetched else None, items, body.size)
-        return replace(packed, encoder=partial(packed.encoder, save=save))
+        return replace(packed, encoder=partial(cast(Any, packed.encoder), save=save))
 
     async def fetch(self, response_id: str) -> bytes:
         packed = await self._store.get(self._owner, response_id, "response")
