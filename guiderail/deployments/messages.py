@@ -47,6 +47,8 @@ class PrepareRequest(_Message, frozen=True):
     """The model's context length. A prompt that fills it is refused before it reaches an engine."""
     huge: bool = False
     """Work on it would hold up other requests even on a thread."""
+    template_defaults: str = "{}"
+    """The model's `chat_template_kwargs`, as the ingress has them for its parser."""
 
 
 class Prepared(_Message, frozen=True, tag=1):

@@ -61,7 +61,7 @@ class Pipeline(Protocol):
         """Models and routes."""
 
     async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> Run:
-        """Returns once engines have admitted every choice, so a refusal precedes the headers."""
+        """Returns once the first choice is admitted, so a refusal precedes the headers."""
 
     async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized: ...
 

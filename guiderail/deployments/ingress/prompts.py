@@ -17,6 +17,7 @@ from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
 from guiderail.deployments.preprocessor.preparation import unpack_prompt
 from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.dialects.client_json import json_text
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ _HUGE_PATIENCE_S = 3600
 # From here on, asking an engine for its context costs little beside tokenizing the prompt.
 _LONG_PROMPT_BYTES = limits.MIB
 # Holds the prompt's place in a message. It is neither msgpack nor UTF-8.
-_GAP = b"\xc1\xff\xc1"
+_GAP = msgspec.Raw(b"\xc1\xff\xc1")
 
 
 class _Ids(msgspec.Struct, array_like=True, tag=1):
@@ -53,7 +54,7 @@ class Prompts:
         self._context = context
 
     async def token_ids(self, request_id: str, model: str, prompt: PackedPrompt) -> Sequence[int]:
-        request = PrepareRequest(request_id, model, msgspec.Raw(_GAP), True, None, prompt.huge)
+        request = self._request(request_id, model, prompt, tokens_only=True)
         return _or_raise(_id_replies.decode(await self._ask(request, prompt))).prompt.cast("I")
 
     async def terms_and_ids(
@@ -65,9 +66,18 @@ class Prompts:
         if prompt.huge and context is None:
             message = f"{model!r} is being replaced or started"
             raise RequestError(message, code=NOT_LOADED, status=503)
-        request = PrepareRequest(request_id, model, msgspec.Raw(_GAP), False, context, prompt.huge)
+        request = self._request(request_id, model, prompt, context=context)
         prepared = _or_raise(messages.prepare_replies.decode(await self._ask(request, prompt)))
-        return unpack_prompt(prompt.terms), prepared
+        return unpack_prompt(prompt.terms, request.template_defaults), prepared
+
+    def _request(
+        self, request_id: str, model: str, prompt: PackedPrompt, **asked: Any
+    ) -> PrepareRequest:
+        settings = self._catalog.models.get(model)
+        defaults = json_text(settings.chat_template_kwargs if settings else {})
+        return PrepareRequest(
+            request_id, model, _GAP, huge=prompt.huge, template_defaults=defaults, **asked
+        )
 
     async def _ask(self, request: PrepareRequest, prompt: PackedPrompt) -> bytes:
         """Unlike msgspec and gRPC, `join` and the object store copy with the interpreter free."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy
 from cachetools import LRUCache
+from msgspec import Raw
 from msgspec.structs import replace
 from ray.serve.metrics import Counter
 
@@ -75,9 +76,7 @@ class Preprocessor:
 
     async def _prepare(self, request: PrepareRequest) -> bytes:
         family = await self._catalog.family(request.model)
-        work = partial(
-            _tokenize, PickleBuffer(request.prompt), request.context, request.tokens_only
-        )
+        work = partial(_tokenize, PickleBuffer(request.prompt), replace(request, prompt=Raw()))
         if request.huge:
             settings = self._catalog.models[request.model].model_dump_json()
             done = await in_child(partial(_with_family, work, settings))
@@ -145,12 +144,12 @@ class Preprocessor:
 
 
 def _tokenize(
-    packed: PickleBuffer, context: int | None, tokens_only: bool, family: Family
+    packed: PickleBuffer, request: PrepareRequest, family: Family
 ) -> bytes | tuple[Prepared, Conversation | PlainPrompt]:
     """The whole reply, or the ids with the terms that its constraint is made from."""
-    prompt = unpack_prompt(packed)
-    prepared = tokenized(family, prompt, context)
-    return messages.encode(prepared) if tokens_only else (prepared, terms_of(prompt))
+    prompt = unpack_prompt(packed, request.template_defaults)
+    prepared = tokenized(family, prompt, request.context)
+    return messages.encode(prepared) if request.tokens_only else (prepared, terms_of(prompt))
 
 
 def _with_family(work: Callable[[Family], T], settings: str) -> T:

@@ -2,6 +2,7 @@
 
 import json
 from itertools import product
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from guiderail.parsers.answer import plain_constraint
 from guiderail.parsers.checkpoint.tokenizer_files import TooManyTokens, token_ceiling
 from guiderail.parsers.conversation import AnswerFormat, Conversation, PlainPrompt
 from guiderail.parsers.dialects.client_json import json_text
+from guiderail.parsers.dialects.thinking import with_template_defaults
 from guiderail.parsers.family import Family, GrammarLevel, Prompt
 from guiderail.parsers.schema.references import References
 
@@ -22,9 +24,7 @@ _COUNTED_BEYOND_CONTEXT = 1_000_000
 _IDS_AT_ONCE = 1 << 16
 _ANNOTATIONS = ("title", "description", "examples", "default", "$comment")
 
-unpack_prompt = msgspec.msgpack.Decoder[Conversation | PlainPrompt](
-    Conversation | PlainPrompt
-).decode
+_prompts = msgspec.msgpack.Decoder[Conversation | PlainPrompt](Conversation | PlainPrompt)
 
 
 def prepare(
@@ -54,6 +54,13 @@ def tokenized(family: Family, prompt: Conversation | PlainPrompt, context: int |
     if len(rendered.token_ids) >= context:
         raise context_exceeded(context, len(rendered.token_ids))
     return with_constraint(family, rendered, None)
+
+
+def unpack_prompt(packed: Any, template_defaults: str = "{}") -> Conversation | PlainPrompt:
+    prompt = _prompts.decode(packed)
+    if isinstance(prompt, PlainPrompt):
+        return prompt
+    return with_template_defaults(prompt, json.loads(template_defaults))
 
 
 def terms_of(prompt: Conversation | PlainPrompt) -> Conversation | PlainPrompt:
@@ -90,7 +97,7 @@ def with_constraint(family: Family, prompt: Prompt, constraint: Constraint | Non
     # In slices, between which a thread hands the interpreter to the event loop.
     ids, starts = prompt.token_ids, range(0, len(prompt.token_ids), _IDS_AT_ONCE)
     packed = b"".join([pack_ids(ids[start : start + _IDS_AT_ONCE]) for start in starts])
-    return Prepared(packed, digest, constraint, prompt.images)
+    return Prepared(packed, digest, constraint, prompt.images, left_out=prompt.left_out)
 
 
 def check_token_ids(family: Family, token_ids: tuple[int, ...], *, param: str) -> None:

@@ -15,7 +15,6 @@ import ray
 
 from guiderail import limits
 from guiderail.deployments import messages
-from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.http import bodies, token_replies
 from guiderail.deployments.ingress.prompts import Prompts
 from guiderail.deployments.ingress.routing.arms import opening
@@ -181,11 +180,13 @@ class LocalPreprocessor:
 
     deployment_name = "Preprocessor"
 
-    async def start(self, name, context):
+    async def start(self, name, context, **settings):
         self.replica = deployment.Preprocessor(None)
         self.replica._grammars = self
-        await self.replica.reconfigure({"models": {name: {"source": str(FOLDERS[name]())}}})
-        prompts = Prompts(self, Catalog(), lambda model: asyncio.sleep(0, context))
+        await self.replica.reconfigure(
+            {"models": {name: {"source": str(FOLDERS[name]()), **settings}}}
+        )
+        prompts = Prompts(self, self.replica._catalog, lambda model: asyncio.sleep(0, context))
         prompts.compile_timeout_s = 30
         return prompts
 
@@ -232,6 +233,32 @@ async def test_a_huge_prompt_goes_no_further_until_it_is_known_to_fit(preprocess
     with pytest.raises(RequestError) as refused:
         await (await preprocessor.start("glm47", context)).terms_and_ids("r", "glm47", packed)
     assert refused.value.code == code
+
+
+@pytest.mark.parametrize("huge", [False, True])
+@pytest.mark.parametrize("own", [{}, {"enable_thinking": True}])
+async def test_a_models_template_defaults_hold_for_prompt_grammar_and_parser(
+    preprocessor, own, huge
+):
+    def decoded(variables):
+        body = {"model": "glm47", "messages": HELLO, "tools": [CLOCK]}
+        return decode_chat(body | {"chat_template_kwargs": variables})
+
+    defaults = {"enable_thinking": False}
+    prompts = await preprocessor.start("glm47", 8192, chat_template_kwargs=defaults)
+    (packed,) = bodies.pack(decoded(own), huge).generation.prompts
+    terms, prepared = await prompts.terms_and_ids("r", "glm47", packed)
+    family = family_of(FOLDERS["glm47"]())
+    assert prepared == prepare(family, decoded(defaults | own).generation.prompts[0])
+    assert family.thinks(terms) is bool(own)
+    assert bytes(await prompts.token_ids("r", "glm47", packed)) == prepared.prompt
+
+
+async def test_what_a_model_is_not_shown_comes_back_with_the_ids(api, preprocessor):
+    await api.responses(tools=[{"type": "web_search"}])
+    prompts = await preprocessor.start("glm47", 8192)
+    _, prepared = await prompts.terms_and_ids("r", "glm47", api.pipeline.packed[0])
+    assert prepared.left_out == ("tool:web_search",)
 
 
 async def test_a_new_config_frees_what_holds_a_tokenizer(preprocessor):
