@@ -11,7 +11,7 @@ from guiderail.parsers.conversation import AnswerFormat
 from guiderail.parsers.ebnf import writable
 from guiderail.parsers.schema.answer_rules import answer_grammar, xgrammar_misreads
 from guiderail.parsers.schema.references import References
-from guiderail.parsers.schema.validity import load_json, schema_fault
+from guiderail.parsers.schema.validity import load_schema, schema_fault
 
 Format = dict[str, Any]
 """A node of an xgrammar structural tag."""
@@ -85,7 +85,7 @@ def _refusal(answer: AnswerFormat, reason: str) -> RequestError:
 
 def _parsed(text: str) -> Any:
     try:
-        return load_json(text)
+        return load_schema(text)
     except ValueError as error:
         raise _UnusableError(f"it is not JSON ({error})") from None
 

@@ -4,12 +4,12 @@ Whatever is broken, too deep or too large is left out, so the shapes always admi
 the schema does. The work is bounded whatever the schema.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.shape import Schemas, Shape
+from guiderail.parsers.schema.validity import tool_schema
 
 MAX_DEPTH = 32
 _MAX_SHAPES = 256
@@ -40,8 +40,8 @@ class Resolver:
     @classmethod
     def of_tool(cls, declaration: str) -> "Resolver":
         try:
-            schema = json.loads(declaration)["function"].get("parameters")
-        except (RecursionError, ValueError):
+            schema = tool_schema(declaration)
+        except ValueError:
             return cls(True)
         return cls(_NO_ARGUMENTS if schema is None else schema)
 

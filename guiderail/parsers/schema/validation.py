@@ -18,7 +18,13 @@ from guiderail.parsers.conversation import AnswerFormat, Tool
 from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
 from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.references import References
-from guiderail.parsers.schema.validity import dialect_of, load_json, schema_fault
+from guiderail.parsers.schema.validity import (
+    dialect_of,
+    load_json,
+    load_schema,
+    schema_fault,
+    tool_schema,
+)
 
 _CPU_SECONDS = 0.05
 _CPU_SECONDS_A_CHARACTER = 50e-6
@@ -102,12 +108,12 @@ class _Checker:
 
 @by_text
 def _tool_checker(declaration: str) -> _Checker:
-    return _Checker(load_json(declaration)["function"].get("parameters"))
+    return _Checker(tool_schema(declaration))
 
 
 @by_text
 def _answer_checker(schema: str) -> _Checker:
-    return _Checker(load_json(schema))
+    return _Checker(load_schema(schema))
 
 
 def _misfit(

@@ -1,7 +1,9 @@
 """Whether a client's schema is one."""
 
 import json
+import re
 import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,16 +20,33 @@ _CHECK_SECONDS = 1.0
 _SHALLOW_DEPTH = 64
 
 
-def load_json(text: str) -> Any:
+def load_json(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     """Raises ValueError for all that is not JSON, `NaN` and endless nesting included."""
 
     def refuse(constant: str) -> None:
         raise ValueError(f"{constant} is not JSON")
 
     try:
-        return json.loads(text, parse_constant=refuse)
+        return json.loads(text, parse_constant=refuse, object_hook=object_hook)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def load_schema(text: str) -> Any:
+    """As `load_json`. An `$id` may have a fragment up to draft 7, which is an `$anchor` since."""
+    return load_json(text, _with_anchor if '"$id"' in text else None)
+
+
+def _with_anchor(schema: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(schema.get("$id"), str) and "#" in schema["$id"][:-1]:
+        base, _, fragment = schema.pop("$id").partition("#")
+        schema |= {"$id": base} if base else {}
+        schema |= {"$anchor": fragment} if re.fullmatch(r"[A-Za-z_][-\w.]*", fragment, re.A) else {}
+    return schema
+
+
+def tool_schema(declaration: str) -> Any:
+    return load_schema(declaration)["function"].get("parameters")
 
 
 def dialect_of(schema: Any) -> Any:
@@ -90,7 +109,7 @@ def _native_checker(dialect: Any) -> jsonschema_rs.Validator:
 @by_text
 def tool_schema_fault(declaration: str) -> str | None:
     try:
-        schema = load_json(declaration)["function"].get("parameters")
+        schema = tool_schema(declaration)
     except ValueError as error:
         return str(error)
     return None if schema is None else schema_fault(schema)

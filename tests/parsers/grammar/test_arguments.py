@@ -289,6 +289,21 @@ def test_a_strict_tool_must_have_a_valid_schema(parameters, level):
     assert (refusal.value.status, refusal.value.param) == (400, "tools[0]")
 
 
+def test_a_strict_tools_ids_may_have_fragments():
+    parameters = taking({"$id": "#value", "$ref": "#/$defs/n"}, **{"$id": "#ferry"})
+    grammar = Grammar(
+        "k3",
+        chat(
+            tool(
+                parameters
+                | {"$defs": {"n": {"$ref": "#m"}, "m": {"$id": "#m", "type": "integer"}}},
+                strict=True,
+            )
+        ),
+    )
+    assert [grammar.accepts_call({"value": value}) for value in (1, "a")] == [True, False]
+
+
 def test_a_strict_tool_may_be_deep_or_in_an_older_draft():
     old = taking({"type": "array", "items": [INTEGER], "additionalItems": False})
     old["$schema"] = "http://json-schema.org/draft-07/schema#"
