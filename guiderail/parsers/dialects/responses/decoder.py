@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,12 +14,12 @@ from guiderail.parsers.dialects.assembly import count_messages, one_choice_only,
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import Decoded
 from guiderail.parsers.dialects.fields import Neutral, read, read_body, required
+from guiderail.parsers.dialects.responses.codex import codex_can_compact, streamed_overflow
 from guiderail.parsers.dialects.responses.encoder import (
     CompactionEncoder,
     Echo,
     ResponsesEncoder,
     Save,
-    streamed_overflow,
 )
 from guiderail.parsers.dialects.responses.items import InputItem, as_messages
 from guiderail.parsers.dialects.responses.toolbox import (
@@ -62,6 +62,7 @@ class ResponsesRequest(TurnOptions, kw_only=True):
     store: bool | None = None
     metadata: Json | None = None
     safety_identifier: str | None = None
+    client_metadata: Any = None
 
     @property
     def items(self) -> list[InputItem]:
@@ -114,14 +115,16 @@ def decode_responses(
         user=request.safety_identifier,
         prefill_param=placed[-1][0] if prefills else None,
     )
+    codex_compacts = bool(request.stream) and codex_can_compact(request.client_metadata, messages)
     encoder = partial(
         CompactionEncoder if compacts else ResponsesEncoder,
         echo=_echo(request, generation.sampling.max_tokens),
         toolbox=toolbox,
         packs_reasoning="reasoning.encrypted_content" in (request.include or ()),
         save=None if request.store is False else save,
+        codex_compacts=codex_compacts,
     )
-    refusal = streamed_overflow if request.stream else None
+    refusal = streamed_overflow if codex_compacts else None
     return Decoded(generation, bool(request.stream), encoder, refusal)
 
 
@@ -129,6 +132,9 @@ def _as_updated(request: ResponsesRequest, placed: list[tuple[str, InputItem]]) 
     """The request with the settings that its `configuration_update` items have changed."""
     text, reasoning = request.text or TextOptions(), request.reasoning or ReasoningObject()
     verbosity = text.verbosity or request.verbosity
+    # A client asks for packed reasoning in order to send it back.
+    if "reasoning.encrypted_content" in (request.include or ()) and reasoning.context is None:
+        reasoning = msgspec.structs.replace(reasoning, context="all_turns")
     for param, item in placed:
         if item.kind == "configuration_update":
             text = read(item.text, TextOptions, f"{param}.text") if item.text else text

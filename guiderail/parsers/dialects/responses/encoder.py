@@ -4,7 +4,7 @@ import itertools
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 from guiderail.errors import RequestError
@@ -22,12 +22,12 @@ from guiderail.parsers.dialects.error_shapes import openai_error
 from guiderail.parsers.dialects.generation import Logprob, Step
 from guiderail.parsers.dialects.packed_reasoning import pack_reasoning
 from guiderail.parsers.dialects.responses.client_calls import call_fields
+from guiderail.parsers.dialects.responses.codex import as_full_context
 from guiderail.parsers.dialects.responses.toolbox import Toolbox
 
 Status = Literal["in_progress", "completed", "incomplete", "failed"]
 
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_OVERFLOW = "context_length_exceeded"
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
 
 
@@ -93,6 +93,7 @@ class ResponsesEncoder(BlockEncoder):
         toolbox: Toolbox,
         packs_reasoning: bool,
         save: Save | None,
+        codex_compacts: bool = False,
     ) -> None:
         super().__init__()
         self._source = source
@@ -100,6 +101,7 @@ class ResponsesEncoder(BlockEncoder):
         self._toolbox = toolbox
         self._packs_reasoning = packs_reasoning
         self._save = save
+        self._codex_compacts = codex_compacts
         self._token = secrets.token_hex(16)
         self._created_at = int(time.time())
         self._final: ResponseObject | None = None
@@ -116,10 +118,20 @@ class ResponsesEncoder(BlockEncoder):
             self.whole()["store"] = False
 
     def closing(self) -> bytes:
-        return self._event(f"response.{self.whole()['status']}", response=self.whole())
+        response: Json = dict(self.whole())
+        if self._codex_compacts and self._finish and self._finish.context_full:
+            response = as_full_context(response)
+        return self._event(f"response.{response['status']}", response=response)
 
     def failure(self, error: RequestError) -> bytes:
-        return _failure_frames(error, dict(self._response("failed")), self._sequence)
+        """The `error` member is what makes OpenAI's SDK raise; other clients read the rest."""
+        said = openai_error(error)
+        response = self._response("failed")
+        response["error"] = {"code": "server_error", "message": error.message}
+        response["store"] = False
+        flat = {"code": error.code, "message": error.message, "param": error.param}
+        first = self._event("error", **flat, **said)
+        return first + self._event("response.failed", response=response)
 
     def whole(self) -> ResponseObject:
         if self._final is None:
@@ -263,29 +275,6 @@ class CompactionEncoder(ResponsesEncoder):
             return []
         packed = pack_reasoning(summary)
         return [{"type": "compaction", "id": f"cmp_{self._token}_0", "encrypted_content": packed}]
-
-
-def streamed_overflow(error: RequestError) -> bytes | None:
-    """Codex compacts after a response that failed with this code, but not after a 400 with it."""
-    if error.code != _OVERFLOW:
-        return None
-    response = {"id": f"resp_{secrets.token_hex(16)}", "object": "response", "output": []}
-    return _failure_frames(error, response, itertools.count())
-
-
-def _failure_frames(error: RequestError, response: Json, numbers: Iterator[int]) -> bytes:
-    """The `error` member is what makes OpenAI's SDK raise; other clients read the rest."""
-    code = _OVERFLOW if error.code == _OVERFLOW else "server_error"
-    failed = {"status": "failed", "store": False, "error": {"code": code, "message": error.message}}
-    flat = {"code": error.code, "message": error.message, "param": error.param}
-    events: dict[str, Json] = {
-        "error": flat | dict(openai_error(error)),
-        "response.failed": {"response": response | failed},
-    }
-    return b"".join(
-        event_frame({"type": kind, "sequence_number": next(numbers), **fields})
-        for kind, fields in events.items()
-    )
 
 
 def _status(block: Block) -> Status:

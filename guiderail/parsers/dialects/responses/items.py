@@ -92,7 +92,7 @@ class _AssistantTurn:
             return not (self.content or self.calls)
         if item.kind == "message":
             return item.role == "assistant" and (not self.content or bool(self.calls))
-        return item.kind.endswith("_call")
+        return item.kind.endswith("_call") and not item.kind.startswith("video_")
 
     def message(self) -> Message:
         return Message("assistant", tuple(self.content), "".join(self.thoughts), tuple(self.calls))
@@ -148,6 +148,8 @@ def _messages(item: InputItem, param: str, toolbox: Toolbox) -> Iterator[Message
         case "additional_tools":
             yield Message("system", tools=toolbox.declare(listed, f"{param}.tools"))
         case "configuration_update":
+            if isinstance(item.reasoning, dict) and item.reasoning.get("experimental"):
+                yield Message("system", (Note(note("reasoning deadline"), "item:experimental"),))
             if isinstance(item.tools, dict):
                 yield from toolbox.update(item.tools, f"{param}.tools")
         case "tool_search_output":
@@ -162,7 +164,7 @@ def _messages(item: InputItem, param: str, toolbox: Toolbox) -> Iterator[Message
             yield Message("user", (summary_text(text),))
         case "current_time_reminder":
             yield Message("system", (f"The time is now {item.current_time}.",))
-        case kind if kind.endswith("_call_output"):
+        case kind if kind.endswith("_call_output") and not kind.startswith("video_"):
             output = item.output
             if kind == "shell_call_output" and isinstance(output, list):
                 output = shell_text(output)

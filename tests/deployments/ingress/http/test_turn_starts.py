@@ -132,6 +132,11 @@ def test_a_limit_on_kept_reasoning_holds_in_both_families(real_glm, spelling, ke
         assert thoughts_shown(family, conversation) == kept
 
 
+async def test_to_ask_for_packed_reasoning_is_to_keep_it(api):
+    await api.responses(include=["reasoning.encrypted_content"])
+    assert api.pipeline.conversation.template_kwargs == '{"clear_thinking": false}'
+
+
 def test_a_request_overrides_a_models_defaults_in_any_spelling():
     defaults = {"clear_thinking": False, "enable_thinking": False, "tone": "dry"}
     silent = with_template_defaults(conversation_of({}), defaults)
