@@ -1,15 +1,19 @@
 """Changes to a model that is serving, on a cluster of their own."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from guiderail.cluster.client.dashboard import Dashboard
 from guiderail.cluster.client.rollout import wait_for
 from guiderail.cluster.local.launcher import _SPARE_CPUS
+from guiderail.deployments.catalog import applied_folder
+from guiderail.deployments.settings import EngineSettings
 from tests.support.checkpoints import tiny_glm, tiny_k3
 from tests.support.cluster import GUIDERAIL, environment, running_cluster, write_config
 from tests.support.traffic import Stream, body, endless, post, steady_traffic, wait_until
@@ -101,6 +105,52 @@ def test_another_tokenizer_fails_no_request_and_cuts_no_stream(cluster):
         assert NO_ROOM not in cluster.apply(config).stdout
     assert stream.finished().chunks[-1]["usage"]["completion_tokens"] == 6000
     assert "Nothing to change." in cluster.apply(config).stdout
+
+
+def restart(cluster, app, deployment):
+    [old] = cluster.replicas(app, deployment)
+    os.kill(old["pid"], signal.SIGKILL)
+
+    def is_replaced():
+        now = cluster.replicas(app, deployment)
+        return [(one["replica_id"] == old["replica_id"], one["state"]) for one in now] == [
+            (False, "RUNNING")
+        ]
+
+    wait_until(is_replaced, 240)
+
+
+def test_changed_files_are_served_only_once_they_are_applied(cluster, tmp_path):
+    def tokens_written():
+        """Of an answer that takes at least 30, unless the checkpoint's own limit is lower."""
+        reply = post(cluster, body("tiny", regex="([a-z]1){15}", max_tokens=None))
+        return reply.raise_for_status().json()["usage"]["completion_tokens"]
+
+    folder = shutil.copytree(tiny_glm(), tmp_path / "model")
+    defaults = json.loads((folder / "generation_config.json").read_text())
+    (folder / "generation_config.json").write_text(json.dumps(defaults | {"note": str(folder)}))
+    cluster.apply(changed(cluster, source=str(folder), env={"NCCL_DEBUG": "WARN"}))
+    [(pid, _)] = engines(cluster)
+    assert psutil.Process(pid).environ()["NCCL_DEBUG"] == "WARN"
+    assert tokens_written() > 5
+
+    edited = {"eos_token_id": [*defaults["eos_token_id"], 7], "max_new_tokens": 5}
+    (folder / "generation_config.json").write_text(json.dumps(edited))
+    # Without the node's copy, as on a new node, only the cluster's store has the old files.
+    settings = deployed(cluster)["model-tiny"]["args"]["settings"]
+    shutil.rmtree(applied_folder(EngineSettings(**settings)))
+    restart(cluster, "guiderail", "Preprocessor")
+    assert tokens_written() > 5
+    restart(cluster, "model-tiny", "Engine")
+    assert tokens_written() > 5
+
+    path = write_config(cluster.state_dir, cluster.config)
+    assert "model-tiny reloads, for its files" in cluster.cli("check", path).stdout
+    with steady_traffic(cluster, lambda: body("tiny")):
+        assert "Applied." in cluster.apply(cluster.config).stdout
+    assert tokens_written() == 5
+    on_the_head = ["--address", cluster.local.dashboard_url, "--token", cluster.local.token]
+    assert "nothing changes" in cluster.cli("check", path, *on_the_head).stdout
 
 
 def test_without_room_it_drains_first_and_says_so(cluster, broken_checkpoint):

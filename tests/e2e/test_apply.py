@@ -1,6 +1,7 @@
 import pytest
 
 from guiderail.deployments.ingress.routing.arms import order_arms
+from tests.support.cluster import write_config
 from tests.support.traffic import Stream, answer, body, endless, post, steady_traffic, wait_until
 
 
@@ -40,6 +41,22 @@ def test_new_weights_and_bounds_restart_nothing_and_drop_no_stream(cluster):
     wait_until(lambda: len(stream.chunks) > seen + 2, 30)
     stream.leave()
     cluster.apply(original)
+
+
+def test_check_says_what_apply_would_change_and_changes_nothing(cluster):
+    config, before = cluster.config, front_versions(cluster)
+    config["models"]["tiny-k3"]["engine"] = {"max_model_len": 6000}
+    config["models"]["smollm2"]["max_queued"] = 7
+    config["models"]["added"] = config["models"].pop("sleepy")
+    said = cluster.cli("check", write_config(cluster.state_dir, config)).stdout
+    assert sorted(line.strip() for line in said.splitlines()[1:]) == [
+        "guiderail changes in place",
+        "model-added starts",
+        "model-sleepy is removed",
+        "model-smollm2 changes in place",
+        "model-tiny-k3 reloads, for its engine",
+    ]
+    assert front_versions(cluster) == before
 
 
 @pytest.mark.parametrize(
