@@ -19,6 +19,7 @@ models:
     wake_timeout_s: 1800 # a stream waits this long for a replacement to load
     speculative: {method: mtp, num_speculative_tokens: 1}
     grammar_drafts: true
+    chat_template_kwargs: {clear_thinking: false} # so that a turn's prompt extends the last
     engine:
       gpu_memory_utilization: 0.95
       max_model_len: 202752 # the model's whole context; the recipe's 65536 is too short for agents

@@ -35,7 +35,10 @@ from guiderail.deployments.settings import (
     ModelSettings,
     Pin,
 )
+from guiderail.errors import RequestError
 from guiderail.parsers.checkpoint.files import CheckpointError
+from guiderail.parsers.conversation import Conversation
+from guiderail.parsers.dialects.thinking import with_template_defaults
 from guiderail.parsers.registry import FAMILIES, load_family
 
 _VERDICT = "guiderail-preflight: "
@@ -128,6 +131,8 @@ def _without_effect(model: ModelSettings) -> Iterator[tuple[tuple[str, ...], str
     for name in given if isinstance(given, dict) else ():
         if name not in known:
             yield ("engine", key, name), f"vLLM ignores it; {suggestion(name, known)}"
+        elif isinstance(model.engine[key][name], str):
+            yield ("engine", key, name), "is text, where vLLM needs a number"
     for name in model.env:
         if name.startswith("VLLM_") and name not in (variables() or [name]):
             yield ("env", name), "the vLLM installed here does not read it"
@@ -152,6 +157,10 @@ def check_models(config: Config, device: Device) -> None:
             check_engine_settings(model, device)
         except EngineConfigError as error:
             raise SettingError(("models", name, *error.key), error.message) from None
+        try:
+            with_template_defaults(Conversation(()), model.chat_template_kwargs)
+        except RequestError as error:
+            raise SettingError(("models", name, "chat_template_kwargs"), error.message) from None
 
 
 def check_sources(config: Config, device: Device) -> None:

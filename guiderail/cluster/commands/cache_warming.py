@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.deployments.preprocessor.preparation import prepare
@@ -17,8 +18,10 @@ from guiderail.grammar_cache.records import Limits
 from guiderail.grammar_cache.store import RedisStore
 from guiderail.grammar_cache.token_table import TokenTable
 from guiderail.parsers.checkpoint.files import CheckpointError
+from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.dialects.chat.decoder import decode_chat
 from guiderail.parsers.dialects.client_json import parse_body
+from guiderail.parsers.dialects.thinking import with_template_defaults
 from guiderail.parsers.registry import load_family
 
 
@@ -67,11 +70,11 @@ def _read(
             place = f"{file}:{number}"
             try:
                 generation = decode_chat(parse_body(line)).generation
+                asked = cast(Conversation, generation.prompts[0])
                 for model in _models_behind(generation.model, config):
                     family = family_of(model.source, model.family, model.revision)
-                    constraint = prepare(
-                        family, generation.prompts[0], model.tool_grammar
-                    ).constraint
+                    prompt = with_template_defaults(asked, model.chat_template_kwargs)
+                    constraint = prepare(family, prompt, model.tool_grammar).constraint
                     if constraint is not None and constraint.type in types:
                         yield _Wanted(place, family.vocabulary.table, constraint)
                     else:

@@ -34,6 +34,8 @@ spec:
                 max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
               replicas:
                 max: 2
                 target_requests: 4
@@ -73,6 +75,8 @@ spec:
                 max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
               replicas:
                 max: 2
                 target_requests: 4
@@ -112,6 +116,8 @@ spec:
                 max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
               replicas:
                 max: 2
                 target_requests: 4

@@ -36,6 +36,8 @@ spec:
                 max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
               replicas:
                 max: 2
                 target_requests: 4
@@ -111,6 +113,8 @@ spec:
                 max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
               replicas:
                 max: 2
                 target_requests: 4
@@ -186,6 +190,8 @@ spec:
                 max_num_seqs: 8
                 override_generation_config:
                   top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
               replicas:
                 max: 2
                 target_requests: 4
