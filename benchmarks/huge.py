@@ -1,4 +1,7 @@
-"""How long a bystander's streams wait while another client sends a huge request."""
+"""How long a bystander's streams wait while another client sends a huge request.
+
+`python -m benchmarks.huge` measures this alone, without the peer server.
+"""
 
 import asyncio
 import multiprocessing
@@ -15,8 +18,10 @@ import orjson
 
 from benchmarks.figures import Row, alternate
 from benchmarks.load import Body, Endpoint, chat, session
-from benchmarks.servers import Pair
+from benchmarks.servers import Pair, endpoint
 from guiderail import limits
+from tests.support.checkpoints import tiny_glm
+from tests.support.cluster import running_cluster
 
 _CHAT = "/v1/chat/completions"
 _NEARLY_ALL = limits.BODY_BYTES - limits.MIB
@@ -47,6 +52,15 @@ SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
         lambda: {"messages": [{"role": "user", "content": ["ebb "] * _VALUES}]},
     ),
     "4 million ids to spell": ("/detokenize", lambda: {"tokens": [300] * _VALUES}),
+    "127 MiB in a tool": (
+        _CHAT,
+        lambda: chat(tools=[{"name": "tide", "description": _prose(_NEARLY_ALL)}]),
+    ),
+    "127 MiB that a response echoes": (
+        "/v1/responses",
+        lambda: {"input": "Hi", "instructions": _prose(_NEARLY_ALL)},
+    ),
+    "24 MiB to count": ("/v1/messages/count_tokens", lambda: chat(_prose(24 * limits.MIB))),
 }
 
 
@@ -105,3 +119,17 @@ def bystander(pair: Pair) -> Iterator[Row]:
             if shape != MILLION_TOKENS:
                 waits = [wait_ms(sender, shape, pair.ours)]
                 yield Row(f"{work} {shape}", "ms", waits, idle, "idle")
+
+
+def main() -> None:
+    config = {"models": {"glm": {"source": str(tiny_glm())}}, "device": "cpu"}
+    spawn = multiprocessing.get_context("spawn")
+    with running_cluster(config) as cluster, ProcessPoolExecutor(1, spawn) as sender:
+        to = endpoint(cluster, "glm")
+        wait_ms(sender, None, to)  # An engine's first steps are slow.
+        for shape in (None, *SHAPES):
+            print(f"{wait_ms(sender, shape, to):6.0f} ms  {shape or 'idle'}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from pickle import PickleBuffer
 from typing import Any, TypeVar
 
@@ -15,18 +15,17 @@ from msgspec.structs import replace
 from ray.serve.metrics import Counter
 
 from guiderail.deployments import messages
-from guiderail.deployments.catalog import Catalog, read_family
+from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_service.client import GrammarClient
-from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
+from guiderail.deployments.messages import PrepareRequest, Refusal
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.preprocessor.child_process import end_idle_children, in_child
 from guiderail.deployments.preprocessor.preparation import (
     constrain,
-    terms_of,
-    tokenized,
-    unpack_prompt,
+    read_prompt,
+    with_family,
 )
-from guiderail.deployments.settings import FrontSettings, ModelSettings
+from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.conversation import Conversation, PlainPrompt
@@ -76,10 +75,10 @@ class Preprocessor:
 
     async def _prepare(self, request: PrepareRequest) -> bytes:
         family = await self._catalog.family(request.model)
-        work = partial(_tokenize, PickleBuffer(request.prompt), replace(request, prompt=Raw()))
+        work = partial(read_prompt, PickleBuffer(request.prompt), replace(request, prompt=Raw()))
         if request.huge:
             settings = self._catalog.models[request.model].model_dump_json()
-            done = await in_child(partial(_with_family, work, settings))
+            done = await in_child(partial(with_family, work, settings))
         elif len(request.prompt) < _SMALL_REQUEST_BYTES:
             done = work(family)
         else:
@@ -141,21 +140,3 @@ class Preprocessor:
             return await asyncio.to_thread(work, *arguments)
         finally:
             self._in_threads -= 1
-
-
-def _tokenize(
-    packed: PickleBuffer, request: PrepareRequest, family: Family
-) -> bytes | tuple[Prepared, Conversation | PlainPrompt]:
-    """The whole reply, or the ids with the terms that its constraint is made from."""
-    prompt = unpack_prompt(packed, request.template_defaults)
-    prepared = tokenized(family, prompt, request.context)
-    return messages.encode(prepared) if request.tokens_only else (prepared, terms_of(prompt))
-
-
-def _with_family(work: Callable[[Family], T], settings: str) -> T:
-    return work(_family(settings))
-
-
-@lru_cache(maxsize=4)
-def _family(settings: str) -> Family:
-    return read_family(ModelSettings.model_validate_json(settings))

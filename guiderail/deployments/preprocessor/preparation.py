@@ -1,14 +1,19 @@
 """From what a client asked to what an engine takes."""
 
 import json
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import product
-from typing import Any
+from pickle import PickleBuffer
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from guiderail import limits
-from guiderail.deployments.messages import Prepared, pack_ids
+from guiderail.deployments.catalog import read_family
+from guiderail.deployments.messages import Prepared, PrepareRequest, encode, pack_ids
+from guiderail.deployments.settings import ModelSettings
 from guiderail.errors import RequestError, context_exceeded
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType
 from guiderail.parsers.answer import plain_constraint
@@ -18,6 +23,8 @@ from guiderail.parsers.dialects.client_json import json_text
 from guiderail.parsers.dialects.thinking import with_template_defaults
 from guiderail.parsers.family import Family, GrammarLevel, Prompt
 from guiderail.parsers.schema.references import References
+
+T = TypeVar("T")
 
 # A refusal gives the exact count of a prompt that is too long by up to this many tokens.
 _COUNTED_BEYOND_CONTEXT = 1_000_000
@@ -61,6 +68,25 @@ def unpack_prompt(packed: Any, template_defaults: str = "{}") -> Conversation | 
     if isinstance(prompt, PlainPrompt):
         return prompt
     return with_template_defaults(prompt, json.loads(template_defaults))
+
+
+def read_prompt(
+    packed: PickleBuffer, request: PrepareRequest, family: Family
+) -> bytes | tuple[Prepared, Conversation | PlainPrompt]:
+    """The whole reply, or the ids with the terms that its constraint is made from."""
+    prompt = unpack_prompt(packed, request.template_defaults)
+    prepared = tokenized(family, prompt, request.context)
+    return encode(prepared) if request.tokens_only else (prepared, terms_of(prompt))
+
+
+def with_family(work: Callable[[Family], T], settings: str) -> T:
+    """For a child process, which reads the model's files itself."""
+    return work(_family(settings))
+
+
+@lru_cache(maxsize=4)
+def _family(settings: str) -> Family:
+    return read_family(ModelSettings.model_validate_json(settings))
 
 
 def terms_of(prompt: Conversation | PlainPrompt) -> Conversation | PlainPrompt:
