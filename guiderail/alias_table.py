@@ -98,12 +98,7 @@ MOVED = {
         "FitCheck=deployments.ingress.streams.misfit_check.MisfitCheck"
     ),
     "deployments.ingress.generation": "parsers.dialects.generation deployments.ingress.contract",
-    "deployments.ingress.leg": (
-        "deployments.ingress.streams.attempt "
-        "Leg=deployments.ingress.streams.attempt.Attempt "
-        "LegLost=deployments.ingress.streams.attempt.AttemptLost "
-        "LegFinder=deployments.ingress.streams.attempt.AttemptFinder"
-    ),
+    "deployments.ingress.leg": "deployments.ingress.routing.turn_state",
     "deployments.ingress.pools": (
         "deployments.ingress.routing.pools "
         "parcel=deployments.ingress.routing.pools.sendable "

@@ -61,6 +61,10 @@ class Prepared(_Message, frozen=True, tag=1):
     left_out: tuple[str, ...] = ()
     """What the model is not shown, each as `KIND` or `KIND:NAME`."""
 
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(map(len, self.images))
+
 
 class GrammarRequest(_Message, frozen=True):
     request_id: str
@@ -115,7 +119,7 @@ class Declined(_Message, frozen=True, tag=4):
 
     replica: str
     reason: str
-    """`full`, `dead`, `spared`, or `stale` when its vocabulary is not the prompt's."""
+    """`full`, `dead`, `spared`, `busy` with another trial, or `stale` for another vocabulary."""
     crashed: bool = False
     """It failed by itself while it held this request, which may be the cause."""
 

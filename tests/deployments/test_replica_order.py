@@ -1,6 +1,8 @@
 from collections import Counter
 
-from guiderail.deployments.ingress.routing.replica_order import order_replicas
+from guiderail.deployments.ingress.routing.replica_order import Need, order_replicas, pick
+from guiderail.deployments.ingress.routing.view import FRESH_S, PoolView
+from guiderail.deployments.messages import EngineLoad
 
 IDLE = dict.fromkeys("abcd", 0)
 CONVERSATIONS = [f"conversation {number}" for number in range(1000)]
@@ -39,3 +41,48 @@ def test_a_failed_replica_comes_last_however_idle_it_is():
 
 def test_without_a_conversation_the_idlest_replica_is_first():
     assert order_replicas({"a": 2, "b": 0, "c": 1}, None, ()) == ["b", "c", "a"]
+
+
+def report(running, taken_at=0, digest="files"):
+    return taken_at, EngineLoad("", running, 0, 100, 0, 0, 0, 1.0, 4, 4, digest)
+
+
+def picks(view, now=0, **need):
+    needs = [Need(now, conversation, "files", **need) for conversation in CONVERSATIONS[:50]]
+    return {pick(view.replicas.values(), one).name for one in needs}
+
+
+def view_with(**reports):
+    view = PoolView()
+    view.update(reports, 0)
+    return view
+
+
+def test_a_replica_that_has_not_reported_is_not_taken_for_idle():
+    assert picks(view_with(busy=report(7), unknown=None)) == {"busy"}
+    assert picks(view_with(full=report(8), unknown=None)) == {"unknown"}
+
+
+def test_a_report_expires_however_often_serve_repeats_it():
+    view = view_with(busy=report(7), silent=report(0))
+    assert picks(view) == {"silent"}
+    view.update({"busy": report(7, taken_at=FRESH_S), "silent": report(0)}, FRESH_S)
+    assert picks(view, FRESH_S) == {"busy"}
+
+
+def test_when_all_reports_are_old_the_last_figures_still_count():
+    assert picks(view_with(busy=report(7), idle=report(0)), 10 * FRESH_S) == {"idle"}
+
+
+def test_a_resumed_turn_goes_where_it_need_not_queue_and_not_where_it_failed():
+    view = view_with(queueing=report(4), free=report(3))
+    assert picks(view) == {"queueing", "free"}
+    assert picks(view, resumed=True) == {"free"}
+    assert picks(view, resumed=True, failed=["free"]) == {"queueing"}
+
+
+def test_with_no_replica_to_pick_the_reasons_are_given():
+    view = view_with(a=report(8), b=report(0, digest="other"), c=report(0), d=report(0), e=None)
+    view.replicas["d"].shun(0)
+    need = Need(0, "talk", "files", spared="c", declined={"e": "busy"})
+    assert pick(view.replicas.values(), need) == {"full", "stale", "spared", "down", "busy"}

@@ -1,11 +1,13 @@
 import json
 import signal
+import time
 
 import httpx
 import jsonschema
 import psutil
 import pytest
 
+from guiderail.deployments.ingress.routing.view import FRESH_S
 from guiderail.deployments.settings import FRONT_APP, engine_app
 from tests.support.traffic import (
     Stream,
@@ -19,6 +21,7 @@ from tests.support.traffic import (
     metric,
     numbered_list,
     post,
+    steady_traffic,
     wait_until,
 )
 
@@ -140,6 +143,19 @@ def test_losing_a_front_replica_fails_no_request(cluster, deployment):
         assert stream.finished().content.startswith(f"{deployment}{number}")
 
 
+def test_requests_and_health_need_no_controller(cluster):
+    [controller] = [
+        p for p in cluster.processes() if "ray::ServeController" in "".join(p.cmdline())
+    ]
+    controller.send_signal(signal.SIGSTOP)
+    try:
+        with steady_traffic(cluster, lambda: body("assistant", str(time.time()))) as answered:
+            wait_until(lambda: answered and answered[-1] > answered[0] + FRESH_S + 1, 60)
+        assert get(cluster, "/health").status_code == 200
+    finally:
+        controller.send_signal(signal.SIGCONT)
+
+
 def test_a_client_that_stops_reading_loses_its_places(cluster):
     request = endless("tiny-glm", n=8, logprobs=True, top_logprobs=20, stream=True, max_tokens=8000)
     headers = {"Authorization": f"Bearer {cluster.api_key}", "x-request-id": "not-reading"}
@@ -187,7 +203,10 @@ def test_a_request_that_kills_engines_does_not_take_a_pool_of_two_down(cluster):
         config["models"]["fragile"]["spare_replica"] = False
         cluster.apply(config)
         wait_until(both_up)
+        before = engines(cluster, "fragile")
         assert post(cluster, in_mid_stream).json()["error"]["code"] == "engines_lost"
-        assert not any(map(is_up, loads(cluster, "fragile")))
+        assert not [
+            one for one in filter(is_up, loads(cluster, "fragile")) if one["replica"] in before
+        ]
     finally:
         cluster.apply(original)

@@ -61,8 +61,12 @@ def test_overload_is_a_429_before_any_stream_starts(cluster):
     wait_until(lambda: in_flight(cluster, "sleepy") == 0, 30)
 
 
-def test_a_request_for_more_places_than_are_free_holds_none(cluster):
-    assert post(cluster, endless("sleepy", n=PLACES + 1)).status_code == 429
+def test_a_request_for_more_places_than_the_pool_has_is_served_in_turn(cluster):
+    # The other ingress may still hold a report from when the pool was full.
+    wait_until(lambda: all(post(cluster, body("sleepy")).is_success for _ in range(4)), 30)
+    served = answer(cluster, endless("sleepy", n=3 * PLACES, max_tokens=20))
+    assert [choice["index"] for choice in served["choices"]] == list(range(3 * PLACES))
+    assert served["usage"]["completion_tokens"] == 3 * PLACES * 20
     wait_until(lambda: in_flight(cluster, "sleepy") == 0, 5)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
@@ -13,6 +14,7 @@ from guiderail.deployments.engine.config.vllm_arguments import (
     check_engine_settings,
     set_environment,
 )
+from guiderail.deployments.engine.trial import Trial
 from guiderail.deployments.messages import EngineLoad, encode, engine_requests
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node
@@ -45,6 +47,7 @@ class Engine:
             warm_keys=warm_keys,
             stat_loggers=[RayPrometheusStatLogger],
         )
+        self._trial = Trial(self._replica.load().replica)
         self._reporter = asyncio.create_task(self._report(_LoadMetrics(model)))
         # Otherwise each full collection walks all of torch and vLLM, and pauses every stream.
         gc.freeze()
@@ -52,16 +55,20 @@ class Engine:
     async def reconfigure(self, config: dict[str, Any]) -> None:
         self._replica.max_queued = config["max_queued"]
 
-    async def generate(
-        self, payload: bytes, *, affinity: Any = None, avoid: Any = ()
-    ) -> AsyncGenerator[bytes, None]:
-        """An EngineRequest in, EngineReplies out. The keywords are for the caller's router."""
-        async with aclosing(self._replica.generate(engine_requests.decode(payload))) as replies:
+    async def generate(self, payload: bytes, **_hints: Any) -> AsyncGenerator[bytes, None]:
+        """An EngineRequest in, EngineReplies out. An earlier release's ingress adds keywords."""
+        request = engine_requests.decode(payload)
+        replies = self._replica.generate(request)
+        async with aclosing(self._trial.of(replies) if request.on_trial else replies) as replies:
             async for reply in replies:
                 yield encode(reply)
 
     async def load(self) -> bytes:
         return encode(self._replica.load())
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        """Serve pushes this to every ingress."""
+        return {"taken_at": time.time(), "load": await self.load()}
 
     async def check_health(self) -> None:
         self._replica.check_health()

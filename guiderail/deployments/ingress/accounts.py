@@ -41,8 +41,6 @@ class Entry:
 
     request_id: str
     route: str
-    model: str
-    constraint: str = "none"
     started_at: float = field(default_factory=time.monotonic)
 
 
@@ -70,18 +68,30 @@ class Accounts:
     def totals(self) -> ArmTotals:
         return dict(self._totals)
 
-    def fell_back(self, entry: Entry) -> None:
-        self._add(entry, {"fallbacks": 1})
-
-    def not_admitted(self, entry: Entry, error: BaseException) -> None:
-        self._end(entry, _outcome(error))
-
     def closed(self, entry: Entry, run: EngineRun) -> None:
+        arm = {"route": entry.route, "model": run.model}
+        if run.course.accepted:
+            self._count_output(arm, entry, run)
+        finished = run.course.accepted and all(turn.choice.finished for turn in run.turns)
+        outcome = _outcome(run.failure) if run.failure else "ok" if finished else "cancelled"
+        self._add(arm, {"requests": 1, "errors": outcome in _OUTCOMES.values()})
+        assignments = run.turns[0].assignments
+        constraint = assignments[0].request.prepared.constraint if assignments else None
+        kind = constraint.type.value if constraint else "none"
+        self._requests.inc(tags=arm | {"constraint": kind, "outcome": outcome})
+        logger.info(
+            "Request %s: %s by %s in %.3f s",
+            *(entry.request_id, outcome, run.model, time.monotonic() - entry.started_at),
+        )
+
+    def _count_output(self, arm: dict[str, str], entry: Entry, run: EngineRun) -> None:
+        if run.model != run.course.own_arm:
+            self._add(arm | {"model": run.course.own_arm}, {"fallbacks": 1})
         usage = run.usage
         fits = [turn.choice.fit for turn in run.turns]
         misfits = [misfit.call_index is None for fit in fits for misfit in fit.misfits]
         amounts: dict[str, float] = {
-            "resumes": sum(len(turn.lost_at) for turn in run.turns),
+            "resumes": sum(len(turn.state.losses) for turn in run.turns),
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
             "completion_tokens": usage.completion_tokens,
@@ -92,33 +102,18 @@ class Accounts:
         }
         if run.first_token_at is not None:
             wait = run.first_token_at - entry.started_at
-            self._first_token.observe(wait, tags={"route": entry.route, "model": entry.model})
+            self._first_token.observe(wait, tags=arm)
             seconds = (run.last_token_at - run.first_token_at) * len(run.turns)
             amounts |= {"first_tokens": 1, "first_token_s": wait, "generation_seconds": seconds}
-        self._add(entry, amounts)
-        if run.failure:
-            self._end(entry, _outcome(run.failure))
-        else:
-            finished = all(turn.choice.finished for turn in run.turns)
-            self._end(entry, "ok" if finished else "cancelled")
+        self._add(arm, amounts)
 
-    def _end(self, entry: Entry, outcome: str) -> None:
-        self._add(entry, {"requests": 1, "errors": outcome in _OUTCOMES.values()})
-        tags = {"route": entry.route, "model": entry.model, "constraint": entry.constraint}
-        self._requests.inc(tags=tags | {"outcome": outcome})
-        logger.info(
-            "Request %s: %s by %s in %.3f s",
-            *(entry.request_id, outcome, entry.model, time.monotonic() - entry.started_at),
-        )
-
-    def _add(self, entry: Entry, amounts: Mapping[str, float]) -> None:
-        totals = self._totals[entry.route, entry.model]
+    def _add(self, arm: dict[str, str], amounts: Mapping[str, float]) -> None:
+        totals = self._totals[arm["route"], arm["model"]]
         for name, amount in amounts.items():
             if amount > 0:
                 totals[name] = totals.get(name, 0) + amount
                 if name in self._counters:
-                    tags = {"route": entry.route, "model": entry.model}
-                    self._counters[name].inc(amount, tags=tags)
+                    self._counters[name].inc(amount, tags=arm)
 
 
 def arm_report(
@@ -148,6 +143,4 @@ def _figures(total: Mapping[str, float]) -> dict[str, Any]:
 
 
 def _outcome(error: BaseException) -> str:
-    if isinstance(error, RequestError):
-        return _OUTCOMES.get(error.status, "refused")
-    return "error" if isinstance(error, Exception) else "cancelled"
+    return _OUTCOMES.get(error.status, "refused") if isinstance(error, RequestError) else "error"

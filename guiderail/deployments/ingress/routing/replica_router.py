@@ -1,26 +1,44 @@
 """The request router of engine pools. Serve pickles this module by value, so it stays small."""
 
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+import time
 
-from guiderail.deployments.ingress.routing.replica_order import order_replicas
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from guiderail.deployments import messages
+from guiderail.deployments.ingress.routing.view import Report, view_of
 
 
 class AffinityRouter(RequestRouter):
-    """Reads the `affinity` and `avoid` keywords of the call that it routes."""
+    """Fills the pool's view, and sends a call to the replica that its `session_id` names."""
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        super().update_replicas(replicas)
+        reports = {replica.replica_id.unique_id: _report(replica) for replica in replicas}
+        view_of(self.app_name).update(reports, time.monotonic())
+
+    def on_replica_actor_unavailable(self, replica_id: ReplicaID) -> None:
+        super().on_replica_actor_unavailable(replica_id)
+        if replica := view_of(self.app_name).replicas.get(replica_id.unique_id):
+            replica.shun(time.monotonic())
 
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        hints = {}
-        if pending_request is not None:
-            hints = pending_request.kwargs
-            pending_request.routing_context.should_backoff = True
-        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-        loads = {
-            name: self.replica_queue_len_cache.get(replica.replica_id) or 0
-            for name, replica in replicas.items()
-        }
-        order = order_replicas(loads, hints.get("affinity"), hints.get("avoid", ()))
-        return [[replicas[name]] for name in order]
+        """A call for a replica that is gone waits here, until its turn sees that in the view."""
+        assert pending_request is not None
+        pending_request.routing_context.should_backoff = True
+        wanted = pending_request.metadata.session_id
+        up = {replica.name for replica in view_of(self.app_name).up(time.monotonic())}
+        names = up & {wanted} if wanted else up
+        chosen = [one for one in candidate_replicas if one.replica_id.unique_id in names]
+        for replica in chosen:
+            # Or Serve first probes it, and a silent replica holds up the calls to the others.
+            self.on_new_queue_len_info(replica.replica_id, 0)
+        return [chosen]
+
+
+def _report(replica: RunningReplica) -> Report | None:
+    stats = replica.routing_stats
+    return (stats["taken_at"], messages.engine_loads.decode(stats["load"])) if stats else None

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from guiderail import limits
 from guiderail.deployments.calls import detached
 from guiderail.deployments.ingress.streams.turn import Turn
 from guiderail.errors import RequestError
@@ -13,43 +14,47 @@ from guiderail.parsers.dialects.generation import ChoiceEvent, Step, Usage
 
 logger = logging.getLogger("ray.serve")
 
+# How much of one request may be on its way to engines, or waiting for places there.
+_CHOICES_AT_ONCE = 8
+_BYTES_AT_ONCE = 4 * limits.MIB
+
 
 class EngineRun:
     """Engines never wait for the reader: what it has not taken yet gathers here."""
 
-    def __init__(
-        self, request_id: str, model: str, turns: Sequence[Turn], n: int, one_by_one: bool = False
-    ) -> None:
-        """With `one_by_one`, a choice goes to an engine once the one before it is admitted."""
-        self.model = model
-        self.turns = turns
+    def __init__(self, request_id: str, first: Turn, n: int) -> None:
+        self.course = first.state.course
+        self.turns = [first]
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
         self.failure: BaseException | None = None
         self.on_close: Callable[[], None] | None = None
         self._request_id = request_id
-        self._one_turn_per_prompt = turns[::n]
+        self._n = n
         self._steps: list[Step] = []
         self._changed = asyncio.Event()
-        self._unadmitted = self._unfinished = len(turns)
-        self._at_the_door = asyncio.Semaphore(1 if one_by_one else len(turns))
-        self._tasks = [detached(self._carry(index), request_id) for index in range(len(turns))]
-        for task in self._tasks:
-            task.add_done_callback(self._ended)
+        self._unfinished = 0
+        self._at_the_door = asyncio.Semaphore()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._start(0)
+
+    @property
+    def model(self) -> str:
+        return self.course.model
 
     @property
     def usage(self) -> Usage:
         return Usage(
-            prompt_tokens=sum(turn.prompt_tokens for turn in self._one_turn_per_prompt),
-            cached_tokens=sum(turn.cached_tokens for turn in self._one_turn_per_prompt),
+            prompt_tokens=sum(turn.prompt_tokens for turn in self.turns[:: self._n]),
+            cached_tokens=sum(turn.cached_tokens for turn in self.turns[:: self._n]),
             completion_tokens=sum(turn.choice.completion_tokens for turn in self.turns),
             reasoning_tokens=sum(turn.choice.reasoning_tokens for turn in self.turns),
         )
 
     async def admission(self) -> None:
-        """Returns once every choice has an engine. Otherwise none keeps one."""
+        """Returns once the first choice has an engine. The others follow as places come free."""
         try:
-            while self._unadmitted:
+            while not self.course.accepted:
                 if self.failure:
                     raise self.failure
                 self._changed.clear()
@@ -81,6 +86,11 @@ class EngineRun:
         if on_close:
             on_close()
 
+    def _start(self, index: int) -> None:
+        self._unfinished += 1
+        self._tasks.append(detached(self._carry(index), self._request_id))
+        self._tasks[-1].add_done_callback(self._ended)
+
     async def _carry(self, index: int) -> None:
         turn = self.turns[index]
         await self._at_the_door.acquire()
@@ -90,8 +100,14 @@ class EngineRun:
 
     def _admitted(self) -> None:
         self._at_the_door.release()
-        self._unadmitted -= 1
         self._changed.set()
+        if len(self.turns) < len(assignments := self.turns[0].assignments):
+            self.turns += self.turns[0].siblings()
+            largest = max(one.request.prepared.size for one in assignments)
+            for index in range(1, len(self.turns)):
+                self._start(index)
+                if index < _CHOICES_AT_ONCE and index * largest < _BYTES_AT_ONCE:
+                    self._at_the_door.release()
 
     def _emit(self, index: int, events: Sequence[ChoiceEvent]) -> None:
         self.last_token_at = time.monotonic()
@@ -107,7 +123,7 @@ class EngineRun:
         error = None if task.cancelled() else task.exception()
         if error is None or self.failure:
             return
-        if not self._unadmitted and not isinstance(error, RequestError):
+        if self.course.accepted and not isinstance(error, RequestError):
             logger.error("Request %s failed", self._request_id, exc_info=error)
             error = RequestError("The server failed", code="internal_error", status=500)
         self.failure = error

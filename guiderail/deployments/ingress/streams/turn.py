@@ -1,78 +1,159 @@
-"""Carries one choice from its first token to its last, over as many attempts as it takes."""
+"""Carries one choice from its first token to its last, by taking the steps that its state gives."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from guiderail.deployments.ingress.streams.attempt import (
-    AttemptFinder,
-    AttemptLost,
-    EngineCrashed,
-    engines_lost,
-)
+from guiderail.deployments.ingress.routing.turn_state import Prepare, Send, TurnState, Wait
+from guiderail.deployments.ingress.routing.view import ReplicaView
 from guiderail.deployments.ingress.streams.choice import Choice
-from guiderail.deployments.messages import Admitted, Delta, EngineRequest
+from guiderail.deployments.messages import Admitted, Declined, Delta, EngineRequest, count_ids
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.generation import ChoiceEvent
 
+if TYPE_CHECKING:
+    from guiderail.deployments.ingress.routing.pools import Pools
+
 logger = logging.getLogger("ray.serve")
 
-_MOST_RESUMES = 3
+_LOOK_S = 0.25
 
 Emit = Callable[[Sequence[ChoiceEvent]], None]
 
 
-@dataclass
-class Turn:
+class Assignment(NamedTuple):
     request: EngineRequest
     choice: Choice
-    finder: AttemptFinder
-    prompt_tokens: int = 0
+
+
+@dataclass
+class Turn:
+    state: TurnState
+    pools: "Pools"
+    prepare: Callable[[str], Awaitable[Sequence[Assignment]]]
+    """Gives a model's assignments for all choices, or none while its files are being changed."""
+    assignments: Sequence[Assignment] = ()
+    """Its own is the first."""
+    admitted: Admitted | None = None
     cached_tokens: int = 0
-    lost_at: list[int] = field(default_factory=list)
-    """How many tokens the turn had at each loss of a replica."""
+    _quiet_s: float = 0
+
+    @property
+    def choice(self) -> Choice:
+        return self.assignments[0].choice
+
+    @property
+    def prompt_tokens(self) -> int:
+        prompt = self.assignments[0].request.prepared.prompt
+        return self.admitted.prompt_tokens if self.admitted else count_ids(prompt)
+
+    def siblings(self) -> list["Turn"]:
+        """The request's other turns, which start once this one has settled the arm."""
+        course, digest = self.state.course, self.state.table_digest
+        if (rest := self.assignments[1:]) and self.admitted:
+            # Side by side, they could kill every engine before the first loss is known.
+            course.spare_one(self.admitted.replica, time.monotonic())
+        return [Turn(TurnState(course, digest), self.pools, self.prepare, [one]) for one in rest]
 
     async def run(self, emit: Emit, on_admitted: Callable[[], None]) -> None:
-        """Raises what `AttemptFinder.start` raises, and RequestError once it has been admitted."""
-        request = self.request
-        while not self.choice.finished:
-            attempt = await self.finder.start(request)
-            self.prompt_tokens = attempt.admitted.prompt_tokens
-            try:
-                with attempt.watched(self.finder.silence_s):
-                    if not request.resumed:
-                        # An engine admits requests for a moment after it has died. While the
-                        # arm can still change, wait for a token or a sign of life.
-                        if self.finder.has_other_arm:
-                            self._take(await attempt.next_delta(), emit)
-                        request = replace(request, resumed=True)
-                        on_admitted()
-                    while not self.choice.finished:
-                        self._take(await attempt.next_delta(), emit)
-            except AttemptLost as loss:
-                self._note_loss(attempt.admitted, loss)
-                if isinstance(loss, EngineCrashed):
-                    await self.finder.suspect()
-                request = replace(request, generated=tuple(self.choice.generated))
+        while not (self.assignments and self.choice.finished):
+            match self.state.next(time.monotonic()):
+                case Prepare(model):
+                    await self._prepare(model)
+                case Send(replica):
+                    await self._send(replica, emit, on_admitted)
+                case Wait(most_s):
+                    await self._wait(most_s)
+
+    async def _prepare(self, model: str) -> None:
+        course = self.state.course
+        if model != course.own_arm:
+            self.pools.wake(course.own_arm, course.settings.models[course.own_arm].wake_timeout_s)
+        course.pool.preparing += 1
+        try:
+            self.assignments = made = await self.prepare(model)
+        finally:
+            course.pool.preparing -= 1
+        digest = made[0].request.prepared.table_digest if made else None
+        self.state.prepared(digest, time.monotonic())
+
+    async def _wait(self, most_s: float) -> None:
+        course = self.state.course
+        ahead = course.accepted or self.state.resumed
+        if not course.pool.replicas and not ahead:
+            await self.pools.wait_in_line(course.model, most_s)
+            return
+        if not course.pool.replicas:
+            self.pools.wake(course.model, most_s)
+        await course.pool.changed(min(most_s, 4 * _LOOK_S), ahead=ahead)
+
+    async def _send(
+        self, replica: ReplicaView, emit: Emit, on_admitted: Callable[[], None]
+    ) -> None:
+        state, course, (request, choice) = self.state, self.state.course, self.assignments[0]
+        so_far = tuple(choice.generated)
+        request = replace(request, generated=so_far, resumed=state.resumed, on_trial=state.on_trial)
+        replies = self.pools.generate(course.model, replica.name, request)
+        ending = Declined(replica.name, "silent")
+        async with self._attempt_at(replica), aclosing(replies):
+            async for reply in replies:
+                self._quiet_s = 0
+                if isinstance(reply, Delta):
+                    self._take(reply, emit)
+                elif isinstance(reply, Admitted):
+                    self.admitted = reply
+                elif isinstance(reply, Declined):
+                    ending = reply
+                    break
+                else:
+                    raise reply.error()
+                if state.served(by_delta=isinstance(reply, Delta)):
+                    on_admitted()
+                if choice.finished:
+                    return
+            else:
+                ending = Declined(replica.name, "lost")
+        if state.is_held or ending.reason == "lost":
+            logger.warning(
+                "Request %s lost replica %s of %s after %d tokens: %s",
+                *(request.request_id, replica.name, course.model, choice.completion_tokens),
+                "crashed" if ending.crashed else ending.reason,
+            )
+        state.declined(replica, ending, choice.completion_tokens, time.monotonic())
 
     def _take(self, delta: Delta, emit: Emit) -> None:
         if delta.finish_reason == "error":
             message = "The engine ended this request; its grammar may be too costly to follow"
             raise RequestError(message, code="engine_error", status=500)
-        if delta.cached_tokens and not self.lost_at:
+        if delta.cached_tokens and not self.state.resumed:
             self.cached_tokens = delta.cached_tokens
         emit(self.choice.feed(delta))
 
-    def _note_loss(self, admitted: Admitted, loss: AttemptLost) -> None:
-        """A request that kills engines does so at the same place again, and is stopped there."""
-        tokens = self.choice.completion_tokens
-        logger.warning(
-            "Request %s lost replica %s of %s after %d tokens: %s",
-            *(self.request.request_id, admitted.replica, self.finder.model, tokens, loss),
-        )
-        if self.lost_at[-1:] == [tokens] or len(self.lost_at) == _MOST_RESUMES:
-            raise engines_lost(len(self.lost_at) + 1)
-        self.lost_at.append(tokens)
-        self.finder.failed.add(admitted.replica)
+    @asynccontextmanager
+    async def _attempt_at(self, replica: ReplicaView) -> AsyncIterator[None]:
+        """Holds a place in the view, and breaks the attempt off when the state gives up on it."""
+
+        async def watch() -> None:
+            while not self.state.gives_up(replica, self._quiet_s, time.monotonic()):
+                await asyncio.sleep(_LOOK_S)
+                self._quiet_s += _LOOK_S
+            limit.reschedule(0)
+
+        self._quiet_s, watcher = 0, asyncio.create_task(watch())
+        replica.own += 1
+        replica.most_own = max(replica.most_own, replica.own)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as limit:
+                    yield
+        finally:
+            watcher.cancel()
+            replica.own -= 1
+            if self.state.is_held:
+                self.state.course.pool.notify()
