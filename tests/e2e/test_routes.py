@@ -38,6 +38,16 @@ def test_a_session_header_outranks_the_user(cluster):
     assert in_parallel(arm, CALLERS) == [order_arms("assistant", EVEN, one)[0] for one in CALLERS]
 
 
+def test_conversations_that_open_alike_split_by_an_agents_header_or_cache_key(cluster):
+    def arms(name):
+        by_header = answer(cluster, body("assistant", prompt_cache_key="one"), {"session-id": name})
+        by_key = answer(cluster, body("assistant", prompt_cache_key=name))
+        by_user = answer(cluster, body("assistant", user=name), {"session-id": "one"})
+        return {by_header["model"], by_key["model"], by_user["model"]}
+
+    assert in_parallel(arms, CALLERS) == [{order_arms("assistant", EVEN, n)[0]} for n in CALLERS]
+
+
 def test_an_anonymous_conversation_keeps_its_arm_as_it_grows(cluster):
     def arms(opening):
         request = body("assistant", opening)

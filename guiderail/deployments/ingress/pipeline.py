@@ -13,7 +13,7 @@ from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.prompts import Prompts
-from guiderail.deployments.ingress.routing.arms import order_arms
+from guiderail.deployments.ingress.routing.arms import conversation_name, order_arms
 from guiderail.deployments.ingress.routing.pools import Pools, broadcast
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
 from guiderail.deployments.ingress.streams.run import EngineRun
@@ -48,7 +48,7 @@ class ClusterPipeline:
         return [*self.settings.models, *self.settings.routes]
 
     async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> EngineRun:
-        conversation = caller.session or generation.prompts[0].opening
+        conversation = conversation_name(caller, generation.prompts[0], generation.cache_key)
         arms = self._arms(generation.model, caller, generation.user or conversation)
         views = {arm: self._pools.view(arm) for arm in arms}
         state = TurnState(Course(conversation, views, self.settings, arms[0]))
@@ -67,7 +67,7 @@ class ClusterPipeline:
         return run
 
     async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized:
-        arm = self._arms(model, caller, prompt.opening)[0]
+        arm = self._arms(model, caller, conversation_name(caller, prompt))[0]
         token_ids = await self._prompts.token_ids(caller.request_id, arm, prompt)
         return Tokenized(token_ids, self._pools.view(arm).context)
 

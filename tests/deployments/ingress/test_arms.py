@@ -2,7 +2,8 @@ from collections import Counter
 
 import pytest
 
-from guiderail.deployments.ingress.routing.arms import opening, order_arms
+from guiderail.deployments.ingress.contract import Caller, PackedPrompt
+from guiderail.deployments.ingress.routing.arms import conversation_name, opening, order_arms
 from guiderail.parsers.conversation import Conversation, Message
 
 CALLERS = [f"caller {number}" for number in range(10_000)]
@@ -53,3 +54,11 @@ def test_later_turns_have_the_opening_of_the_first():
     other = (start[0], Message("user", ("Good day",)))
     assert opening(Conversation(start)) == opening(Conversation(later))
     assert opening(Conversation(start)) != opening(Conversation(other))
+
+
+@pytest.mark.parametrize("absent", range(4))
+def test_the_first_name_that_is_present_names_a_conversation(absent):
+    names = [None] * absent + ["session", "agent", "cache key", "opening"][absent:]
+    caller = Caller("id", session=names[0], agent_session=names[1])
+    prompt = PackedPrompt(b"", b"", opening=names[3], huge=False)
+    assert conversation_name(caller, prompt, names[2]) == names[absent]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 from guiderail.deployments import messages
+from guiderail.deployments.ingress.contract import Caller, PackedPrompt
 from guiderail.parsers.conversation import Conversation, PlainPrompt
 
 _PLAIN_OPENING = 256
@@ -19,11 +20,16 @@ def order_arms(route: str, weights: Mapping[str, float], caller: str) -> list[st
     """
 
     def drawn_time(arm: str) -> float:
-        digest = hashlib.sha256(f"{route}\n{arm}\n{caller}".encode(errors="replace")).digest()
+        digest = hashlib.sha256(f"{route}\n{arm}\n{caller}".encode()).digest()
         uniform = (int.from_bytes(digest[:6]) + 0.5) / (1 << 48)
         return -math.log(uniform) / weights[arm]
 
     return sorted((arm for arm, weight in weights.items() if weight > 0), key=drawn_time)
+
+
+def conversation_name(caller: Caller, prompt: PackedPrompt, cache_key: str | None = None) -> str:
+    """The one name by which a conversation gets its arm, its replica and its rank there."""
+    return caller.session or caller.agent_session or cache_key or prompt.opening
 
 
 def opening(prompt: Conversation | PlainPrompt) -> str:
