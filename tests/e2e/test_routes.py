@@ -8,7 +8,9 @@ from tests.support.traffic import (
     get,
     in_parallel,
     loads,
+    metric,
     post,
+    wait_until,
 )
 
 EVEN = {"tiny-glm": 50, "tiny-k3": 50}
@@ -88,3 +90,17 @@ def test_turns_of_a_conversation_find_their_prefix_in_the_replicas_cache(cluster
         assert answer(cluster, request)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         request["messages"] += [{"role": "assistant", "content": "Yes."}, *body("")["messages"]]
         assert answer(cluster, request)["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256
+
+
+def test_an_alias_is_served_and_counted_under_its_models_name(cluster):
+    original, config = cluster.config, cluster.config
+    config["models"]["tiny-k3"]["aliases"] = ["claude-*"]
+    cluster.apply(config)
+    labels = {"route": "tiny-k3", "constraint": "ebnf"}
+    before = metric(cluster, "guiderail_requests_total", **labels)
+    try:
+        assert answer(cluster, body("claude-sonnet", ebnf='root ::= "a"'))["model"] == "tiny-k3"
+        assert post(cluster, body("claude")).status_code == 404
+    finally:
+        cluster.apply(original)
+    wait_until(lambda: metric(cluster, "guiderail_requests_total", **labels) > before, 40)

@@ -37,7 +37,7 @@ _OUTCOMES = {429: "overloaded", 503: "unavailable", 500: "error"}
 
 @dataclass
 class Entry:
-    """One request. For a model that was asked for by name, `route` is that name."""
+    """One request. For a model that was asked for by name or alias, `route` is its name."""
 
     request_id: str
     route: str

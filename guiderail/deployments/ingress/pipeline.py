@@ -13,7 +13,7 @@ from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.prompts import Prompts
-from guiderail.deployments.ingress.routing.arms import conversation_name, order_arms
+from guiderail.deployments.ingress.routing.arms import conversation_name, order_arms, served_name
 from guiderail.deployments.ingress.routing.pools import Pools, broadcast
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
 from guiderail.deployments.ingress.streams.run import EngineRun
@@ -31,7 +31,7 @@ class ClusterPipeline:
         self._grammar_service = grammar_service
         self._catalog = Catalog()
         self._pools = Pools()
-        self._prompts = Prompts(preprocessor, self._catalog, self._context)
+        self._prompts = Prompts(preprocessor, self._catalog, self.context)
         self.accounts = Accounts()
 
     async def configure(self, settings: FrontSettings) -> None:
@@ -49,7 +49,8 @@ class ClusterPipeline:
 
     async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> EngineRun:
         conversation = conversation_name(caller, generation.prompts[0], generation.cache_key)
-        arms = self._arms(generation.model, caller, generation.user or conversation)
+        route = served_name(self.settings, generation.model)
+        arms = self._arms(route, caller, generation.user or conversation)
         views = {arm: self._pools.view(arm) for arm in arms}
         state = TurnState(Course(conversation, views, self.settings, arms[0]))
         request_id = caller.request_id
@@ -57,7 +58,7 @@ class ClusterPipeline:
             assign, self._prompts, self._catalog, generation, request_id, conversation
         )
         run = EngineRun(request_id, Turn(state, self._pools, prepare), generation.n)
-        run.on_close = partial(self.accounts.closed, Entry(request_id, generation.model), run)
+        run.on_close = partial(self.accounts.closed, Entry(request_id, route), run)
         try:
             await run.admission()
         except RequestError as error:
@@ -77,6 +78,11 @@ class ClusterPipeline:
         family = await self._catalog.family(self._arms(model, caller, "")[0])
         check_token_ids(family, tuple(token_ids), param="tokens")
         return [family.vocabulary.table.tokens[token_id] for token_id in token_ids]
+
+    async def context(self, name: str) -> int | None:
+        """For a route, the least among the arms that take traffic and have a replica."""
+        arms = self._arms(name, Caller(""), "")
+        return min(filter(None, (self._pools.view(arm).context for arm in arms)), default=None)
 
     async def missing_models(self) -> list[str]:
         models = self.settings.models.items()
@@ -100,12 +106,10 @@ class ClusterPipeline:
         }
 
     def _arms(self, name: str, caller: Caller, identity: str) -> list[str]:
-        if name in self.settings.models:
-            return [name]
+        name = served_name(self.settings, name)
         weights = self.settings.routes.get(name)
         if weights is None:
-            message = f"No model is named {name!r}. Served: {', '.join(self.model_names())}"
-            raise RequestError(message, param="model", code="model_not_found", status=404)
+            return [name]
         if caller.pinned_arm is None:
             return order_arms(name, weights, caller.session or identity)
         if caller.pinned_arm not in weights:
@@ -120,6 +124,3 @@ class ClusterPipeline:
         except RequestError:
             return 0
         return sum(one.has_files(digest) for one in self._pools.view(model).replicas.values())
-
-    async def _context(self, model: str) -> int | None:
-        return self._pools.view(model).context

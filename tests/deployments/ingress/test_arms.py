@@ -3,7 +3,14 @@ from collections import Counter
 import pytest
 
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt
-from guiderail.deployments.ingress.routing.arms import conversation_name, opening, order_arms
+from guiderail.deployments.ingress.routing.arms import (
+    conversation_name,
+    opening,
+    order_arms,
+    served_name,
+)
+from guiderail.deployments.settings import ServingSettings
+from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Conversation, Message
 
 CALLERS = [f"caller {number}" for number in range(10_000)]
@@ -62,3 +69,32 @@ def test_the_first_name_that_is_present_names_a_conversation(absent):
     caller = Caller("id", session=names[0], agent_session=names[1])
     prompt = PackedPrompt(b"", b"", opening=names[3], huge=False)
     assert conversation_name(caller, prompt, names[2]) == names[absent]
+
+
+ALIASES = {"big": ["claude-*", "gpt-4.1"], "small": ["claude-*haiku*", "gpt-4.1*"], "claude-2": []}
+SERVED = ServingSettings(
+    models={name: {"source": name, "aliases": aliases} for name, aliases in ALIASES.items()},
+    routes={"claude-route": {"big": 1}},
+)
+
+
+@pytest.mark.parametrize(
+    ("asked", "served"),
+    [
+        ("claude-opus-4-5[1m]", "big"),
+        ("claude-3-5-haiku-latest", "small"),
+        ("gpt-4.1", "big"),
+        ("gpt-4.1-mini", "small"),
+        ("claude-2", "claude-2"),
+        ("claude-route", "claude-route"),
+    ],
+)
+def test_a_name_outranks_an_alias_and_the_closest_alias_wins(asked, served):
+    assert served_name(SERVED, asked) == served
+
+
+@pytest.mark.parametrize("asked", ["gpt-4x1", "Claude-3", "my-claude-3", "*", ""])
+def test_any_other_name_is_a_404(asked):
+    with pytest.raises(RequestError, match="Served: big, small") as refusal:
+        served_name(SERVED, asked)
+    assert (refusal.value.status, refusal.value.param) == (404, "model")

@@ -3,12 +3,33 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from guiderail.deployments import messages
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt
+from guiderail.deployments.settings import ServingSettings
+from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.dialects.fields import quoted
 
 _PLAIN_OPENING = 256
+
+
+def served_name(settings: ServingSettings, name: str) -> str:
+    """A model or route of that name, else the model whose alias has most of it spelled out."""
+    if name in settings.models or name in settings.routes:
+        return name
+    matches = [
+        (alias == name, len(alias.replace("*", "")), model)
+        for model, one in settings.models.items()
+        for alias in one.aliases
+        if fnmatchcase(name, alias)
+    ]
+    if not matches:
+        served = ", ".join([*settings.models, *settings.routes])
+        message = f"No model is named {quoted(name)}. Served: {served}"
+        raise RequestError(message, param="model", code="model_not_found", status=404)
+    return max(matches)[-1]
 
 
 def order_arms(route: str, weights: Mapping[str, float], caller: str) -> list[str]:
