@@ -41,13 +41,16 @@ async def assign(
         copied += generation.n * prepared.size
         limits.enforce(copied, limits.BYTES_OF_ALL_CHOICES, "bytes of ids and images", "n")
         budget = _budget(family, prompt, generation.thinking_budget, most_thinking)
+        ids = memoryview(prepared.prompt).cast("I") if generation.with_tokens else None
         for sample in range(generation.n):
             sampling = _for_sample(generation.sampling, sample)
             turn_id = f"{request_id}-{len(made)}"
             request = EngineRequest(
                 turn_id, prepared, sampling, thinking_budget=budget, conversation=conversation
             )
-            choice = Choice(family, prompt, generation.stop, sampling, off_loop=True)
+            choice = Choice(
+                family, prompt, generation.stop, sampling, off_loop=True, prompt_ids=ids
+            )
             made.append(Assignment(request, choice))
     return made
 

@@ -9,7 +9,7 @@ from guiderail.deployments.ingress.streams.stop_strings import StopStrings
 from guiderail.deployments.messages import Delta, TokenLogprobs
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
-from guiderail.parsers.dialects.generation import Finish, Logprobs
+from guiderail.parsers.dialects.generation import Finish, Logprob, Logprobs, PromptTokens, TokenIds
 from guiderail.parsers.events import CallArguments, Reasoning, Text
 from guiderail.parsers.registry import load_family
 from guiderail.parsers.sampling import Sampling
@@ -144,3 +144,29 @@ def test_logprobs_cover_the_kept_tokens_and_are_finite(glm):
     (logprobs,) = [e for e in choice.feed(Delta(ids, logprobs=odds)) if isinstance(e, Logprobs)]
     assert [entry.token for entry in logprobs.tokens] == [b"one", b" two"]
     assert logprobs.tokens[0].top == ((b"one", -9999.0),)
+
+
+@pytest.mark.parametrize("chunk", [1, 1000])
+def test_token_ids_are_those_counted_and_come_between_the_prompt_and_the_finish(glm, chunk):
+    choice = Choice(glm, CHAT, stop=["two"], prompt_ids=[5, 6])
+    events = play(glm, choice, "Hm.</think>one two three", chunk=chunk)
+    assert [type(event) for event in events].count(PromptTokens) == 1
+    assert (type(events[0]), type(events[-1])) == (PromptTokens, Finish)
+    ids = [one for event in events if isinstance(event, TokenIds) for one in event.token_ids]
+    assert ids == choice.generated != []
+    unasked = play(glm, Choice(glm, CHAT), "Hm.")
+    assert not [event for event in unasked if isinstance(event, PromptTokens | TokenIds)]
+
+
+def test_the_prompts_logprobs_outwait_signs_of_life_and_skip_its_first_token(glm):
+    choice, spelling = Choice(glm, CHAT, prompt_ids=[5, 6]), glm.vocabulary.table.tokens
+    assert choice.feed(Delta([])) == []
+    first, *_ = choice.feed(Delta([7], prompt_logprobs=[TokenLogprobs(-2, ((9, -1),))]))
+    sixth = Logprob(spelling[6], -2, ((spelling[9], -1),))
+    assert first == PromptTokens([5, 6], [spelling[5], spelling[6]], [sixth])
+
+
+@pytest.mark.parametrize(("max_tokens", "full"), [(3, True), (2, False), (None, False)])
+def test_a_turn_cut_before_its_own_limit_has_filled_the_context(glm, max_tokens, full):
+    choice = Choice(glm, CHAT, sampling=Sampling(max_tokens=max_tokens))
+    assert choice.feed(Delta([7, 8], "length"))[-1].context_full is full

@@ -7,7 +7,14 @@ from guiderail.deployments.ingress.streams.misfit_check import MisfitCheck
 from guiderail.deployments.ingress.streams.stop_strings import StopStrings
 from guiderail.deployments.messages import Delta, TokenLogprobs
 from guiderail.parsers.conversation import Conversation, PlainPrompt
-from guiderail.parsers.dialects.generation import ChoiceEvent, Finish, Logprob, Logprobs
+from guiderail.parsers.dialects.generation import (
+    ChoiceEvent,
+    Finish,
+    Logprob,
+    Logprobs,
+    PromptTokens,
+    TokenIds,
+)
 from guiderail.parsers.events import Event, Text
 from guiderail.parsers.family import Family
 from guiderail.parsers.plain import PlainParser
@@ -28,8 +35,13 @@ class Choice:
         sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
         *,
         off_loop: bool = False,
+        prompt_ids: Sequence[int] | None = None,
     ) -> None:
-        """With `off_loop`, `feed` may leave the Finish to `late_events`."""
+        """With `off_loop`, `feed` may leave the Finish to `late_events`.
+
+        With `prompt_ids`, the events also give the ids of the prompt and of the output.
+        """
+        self._prompt_ids = prompt_ids
         self._table = family.vocabulary.table
         self._parser = (
             family.parser(prompt)
@@ -38,6 +50,7 @@ class Choice:
         )
         self._stops = StopStrings(stop) if stop else None
         self._min_tokens = sampling.min_tokens
+        self._max_tokens = sampling.max_tokens or 0
         self._text_stop_ids = set(sampling.stop_token_ids) - self._table.control_ids
         self.fit = MisfitCheck(prompt, off_loop=off_loop)
         self.generated: list[int] = []
@@ -62,7 +75,13 @@ class Choice:
         if ends_on_text and took_all:
             self.generated.append(token_ids[-1])
         if delta.logprobs and len(self.generated) > before:
-            events.append(self._logprobs(self.generated[before:], delta.logprobs))
+            events.append(Logprobs(self._logprobs(self.generated[before:], delta.logprobs)))
+        if (ids := self._prompt_ids) is not None and (token_ids or reason):
+            events.append(TokenIds(self.generated[before:]))
+            if not before:
+                spellings = [self._table.tokens[token_id] for token_id in ids]
+                logprobs = self._logprobs(ids[1:], delta.prompt_logprobs or [])
+                events.insert(0, PromptTokens(ids, spellings, logprobs))
         if self._stops and self._stops.matched is not None:
             events += self._unless_checking(self._finish("stop", whole=True))
         elif reason is not None:
@@ -120,20 +139,19 @@ class Choice:
             return Finish("tool_calls" if self.fit.calls else "stop", matched, misfits=misfits)
         # Whatever else ended the turn, the model did not, and `length` is the word for cut short.
         own_word = None if reason == "length" else reason
-        return Finish("length", engine_reason=own_word, misfits=misfits)
+        is_early = reason == "length" and len(self.generated) < self._max_tokens
+        return Finish("length", engine_reason=own_word, misfits=misfits, context_full=is_early)
 
-    def _logprobs(self, token_ids: list[int], logprobs: list[TokenLogprobs]) -> Logprobs:
+    def _logprobs(self, token_ids: Sequence[int], logprobs: list[TokenLogprobs]) -> list[Logprob]:
         tokens = self._table.tokens
-        return Logprobs(
-            [
-                Logprob(
-                    tokens[token_id],
-                    max(entry.logprob, _LEAST_LOGPROB),
-                    tuple((tokens[rival], max(odds, _LEAST_LOGPROB)) for rival, odds in entry.top),
-                )
-                for token_id, entry in zip(token_ids, logprobs, strict=False)
-            ]
-        )
+        return [
+            Logprob(
+                tokens[token_id],
+                max(entry.logprob, _LEAST_LOGPROB),
+                tuple((tokens[rival], max(odds, _LEAST_LOGPROB)) for rival, odds in entry.top),
+            )
+            for token_id, entry in zip(token_ids, logprobs, strict=False)
+        ]
 
 
 def _until_stop(events: list[Event], stops: StopStrings) -> list[Event]:
