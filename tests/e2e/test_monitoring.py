@@ -6,6 +6,7 @@ import promql_parser
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
+from tests.support.replayed_api import PNG
 from tests.support.traffic import answer, body, metric, post, wait_until
 
 MONITORING = Path(__file__).parents[2] / "monitoring"
@@ -57,6 +58,16 @@ def test_requests_are_counted_by_model_arm_and_constraint_type(cluster):
     before = metric(cluster, "guiderail_requests_total", **labels)
     answer(cluster, body("assistant", ebnf='root ::= "a"'), {"x-guiderail-arm": "tiny-k3"})
     wait_until(lambda: metric(cluster, "guiderail_requests_total", **labels) == before + 1, 40)
+
+
+def test_what_is_left_out_of_a_prompt_is_counted_by_kind(cluster):
+    labels = {"model": "tiny-glm", "kind": "image"}
+    before = metric(cluster, "guiderail_left_out_total", **labels)
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}
+    request = body("tiny-glm", [image])
+    request["messages"] += [{"role": "assistant", "content": "Yes."}, *body("")["messages"]]
+    answer(cluster, request)
+    wait_until(lambda: metric(cluster, "guiderail_left_out_total", **labels) == before + 1, 40)
 
 
 def test_logs_hold_the_request_id_and_neither_the_key_nor_the_prompt(cluster):

@@ -54,6 +54,11 @@ class Accounts:
         self._requests = Counter(
             "guiderail_requests", "Ended requests.", tag_keys=(*_ARM, "constraint", "outcome")
         )
+        self._left_out = Counter(
+            "guiderail_left_out",
+            "Requests of which something of this kind was left out, or replaced by a note.",
+            tag_keys=("model", "kind"),
+        )
         self._first_token = Histogram(
             "guiderail_first_token_seconds",
             "Time from a decoded request to its first token.",
@@ -87,6 +92,8 @@ class Accounts:
     def _count_output(self, arm: dict[str, str], entry: Entry, run: EngineRun) -> None:
         if run.model != run.course.own_arm:
             self._add(arm | {"model": run.course.own_arm}, {"fallbacks": 1})
+        for kind in {item.partition(":")[0] for item in run.left_out}:
+            self._left_out.inc(tags={"model": run.model, "kind": kind})
         usage = run.usage
         fits = [turn.choice.fit for turn in run.turns]
         misfits = [misfit.call_index is None for fit in fits for misfit in fit.misfits]

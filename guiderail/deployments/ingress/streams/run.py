@@ -43,6 +43,11 @@ class EngineRun:
         return self.course.model
 
     @property
+    def left_out(self) -> tuple[str, ...]:
+        """Only a conversation has any, and a request has one conversation at most."""
+        return self.turns[0].assignments[0].request.prepared.left_out
+
+    @property
     def usage(self) -> Usage:
         return Usage(
             prompt_tokens=sum(turn.prompt_tokens for turn in self.turns[:: self._n]),
