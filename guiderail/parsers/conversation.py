@@ -89,6 +89,8 @@ class Conversation(msgspec.Struct, frozen=True, array_like=True, tag="chat"):
     """Where the turn goes on, if the last message is its start."""
     left_out: tuple[str, ...] = ()
     """As `Prompt.left_out`, so far."""
+    refusable: bool = True
+    """Whether what the user has just attached may be refused. If not, it becomes a note too."""
 
     @property
     def history(self) -> tuple[Message, ...]:

@@ -53,8 +53,8 @@ def newest_from_user(messages: Sequence[Message]) -> int | None:
 
 
 def with_unreadable_images_noted(conversation: Conversation, *, takes_images: bool) -> Conversation:
-    messages, newest = list(conversation.messages), newest_from_user(conversation.messages)
-    left_out = conversation.left_out
+    messages, left_out = list(conversation.messages), conversation.left_out
+    newest = newest_from_user(messages) if conversation.refusable else None
     for index, message in enumerate(messages):
         for place, part in enumerate(message.content if index != newest else ()):
             if isinstance(part, Image) and not (takes_images and _decodes(part.data)):

@@ -52,6 +52,7 @@ def turn(
     prompt_param: str = "messages",
     user: str | None = None,
     prefill_param: str | None = None,
+    refusable: bool = True,
 ) -> Generation:
     """`prefill_param` is the field which says that the last message is the start of the turn."""
     sampling, stop = settle(options)
@@ -59,7 +60,7 @@ def turn(
     thinking = decide_thinking(options)
     tools = _offered(offer)
     messages, withdrawn = with_tools_loaded(messages, tools)
-    messages, noted = with_notes_settled(messages)
+    messages, noted = with_notes_settled(messages, refusable=refusable)
     if thinking.kept_turns is not None:
         messages = with_reasoning_of_last(thinking.kept_turns, messages)
     prefill = _prefill(messages[-1], prefill_param) if prefill_param and messages else None
@@ -81,6 +82,7 @@ def turn(
         effort=thinking.effort,
         template_kwargs=thinking.template_kwargs,
         prefill=prefill,
+        refusable=refusable,
         left_out=tuple(dict.fromkeys((*offer.left_out, *noted)))[: _MOST_LABELS - 1],
     )
     offered = {tool.name for tool in conversation.offered_tools}

@@ -17,26 +17,28 @@ from guiderail.parsers.history import newest_from_user
 _IMAGES_GIVEN_UP_AT_ONCE = limits.IMAGES // 4
 
 
-def with_notes_settled(messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
+def with_notes_settled(
+    messages: Sequence[Message], *, refusable: bool
+) -> tuple[list[Message], list[str]]:
     """Loads images, the newest first. Also gives the labels of what stays a note."""
-    settled, newest = list(messages), newest_from_user(messages)
+    settled, newest = list(messages), newest_from_user(messages) if refusable else None
     sent = sum(isinstance(part, Note) and bool(part.load) for m in messages for part in m.content)
     batches = max(0, math.ceil((sent - limits.IMAGES) / _IMAGES_GIVEN_UP_AT_ONCE))
     room = sent - batches * _IMAGES_GIVEN_UP_AT_ONCE
     images, left_out = Images(), []
 
-    def settle(part: str | Image, refusable: bool) -> str | Image:
+    def settle(part: str | Image, is_newest: bool) -> str | Image:
         nonlocal room
         if not isinstance(part, Note):
             return str(part) if isinstance(part, str) else part
         try:
-            if part.load and (room > 0 or refusable):
+            if part.load and (room > 0 or is_newest):
                 room -= 1
                 return part.load(images)
             if part.refusal:
                 raise part.refusal
         except RequestError:
-            if refusable:
+            if is_newest:
                 raise
         left_out.append(part.label)
         return str(part)

@@ -130,6 +130,8 @@ def decode_messages(body: Json) -> Decoded:
         messages,
         _offer(request, left_out),
         prefill_param=f"messages[{last}]" if prefills else None,
+        # An agent merges a refused message into the next, where it would be the newest for good.
+        refusable=not request.tools,
         own_formats={
             "output_config.format": config.format,
             "output_format": request.output_format,

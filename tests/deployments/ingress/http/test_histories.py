@@ -107,6 +107,12 @@ async def test_a_returned_image_is_shown_to_a_model_that_can_read_it(api, model,
         assert (len(prompt.images), text.count(note("image")), prompt.left_out) == expected
 
 
+@pytest.mark.parametrize("part", [image("messages"), pdf("messages")])
+async def test_an_agent_that_merges_its_users_messages_is_never_refused(api, part):
+    merged = [user(part, {"text": "Never mind that."})]
+    assert "left out" in await shown(api, api.messages(messages=merged, tools=[{"name": "look"}]))
+
+
 async def test_past_the_limit_the_oldest_images_go_in_batches(api):
     texts = []
     for count in (limits.IMAGES + 1, limits.IMAGES + 2):
