@@ -1,15 +1,12 @@
 """A turn that the client has begun, and the reasoning that earlier turns keep."""
 
-import shutil
-
 import pytest
 
 from guiderail.parsers.dialects.thinking import with_template_defaults
-from guiderail.parsers.registry import load_family
 from tests.support.grammars import Grammar, call_text
-from tests.support.model_files import family_of, glm_files, k3_files
+from tests.support.model_files import family_of, k3_files
+from tests.support.real_glm import real_glm
 from tests.support.replayed_api import FOLDERS, HELLO, refusal, turn_text
-from tests.support.shared import shared_path
 from tests.support.shown import last_family, shown
 from tests.support.turns import conversation_of, xtml
 
@@ -94,28 +91,19 @@ async def test_a_prefill_is_text_and_takes_no_constraint(api):
     assert refusal(await api.messages(messages=[*HELLO, calling])) == "messages[1]"
 
 
-@pytest.fixture(scope="module")
-def real_glm(tmp_path_factory):
-    """GLM's own template, which drops old reasoning unless it is told not to."""
-    template = shared_path("models/glm-4.7/chat_template.jinja")
-    folder = shutil.copytree(glm_files(), tmp_path_factory.mktemp("glm") / "files")
-    (folder / "chat_template.jinja").write_text(template.read_text())
-    return load_family(str(folder))
-
-
 def thoughts_shown(family, conversation):
     text = family.vocabulary.decode(family.prompt(conversation).token_ids)
     return [thought for thought in ("First.", "Second.") if thought in text]
 
 
 @pytest.mark.parametrize("spelling", KEEP_ALL)
-def test_every_spelling_keeps_the_reasoning(real_glm, spelling):
+def test_every_spelling_keeps_the_reasoning(spelling):
     first, second = (
-        real_glm.prompt(conversation_of({"messages": messages, **spelling})).token_ids
+        real_glm().prompt(conversation_of({"messages": messages, **spelling})).token_ids
         for messages in (TURNS[:3], [*TURNS, *HELLO])
     )
     assert second[: len(first)] == first
-    assert thoughts_shown(real_glm, conversation_of({"messages": [*TURNS, *HELLO]})) == []
+    assert thoughts_shown(real_glm(), conversation_of({"messages": [*TURNS, *HELLO]})) == []
 
 
 @pytest.mark.parametrize(
@@ -126,9 +114,9 @@ def test_every_spelling_keeps_the_reasoning(real_glm, spelling):
         (editing({"type": "thinking_turns", "value": 2}), ["First.", "Second."]),
     ],
 )
-def test_a_limit_on_kept_reasoning_holds_in_both_families(real_glm, spelling, kept):
+def test_a_limit_on_kept_reasoning_holds_in_both_families(spelling, kept):
     conversation = conversation_of({"messages": [*TURNS, *HELLO], **spelling})
-    for family in (real_glm, family_of(k3_files())):
+    for family in (real_glm(), family_of(k3_files())):
         assert thoughts_shown(family, conversation) == kept
 
 
