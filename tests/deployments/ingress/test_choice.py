@@ -166,7 +166,10 @@ def test_the_prompts_logprobs_outwait_signs_of_life_and_skip_its_first_token(glm
     assert first == PromptTokens([5, 6], [spelling[5], spelling[6]], [sixth])
 
 
-@pytest.mark.parametrize(("max_tokens", "full"), [(3, True), (2, False), (None, False)])
-def test_a_turn_cut_before_its_own_limit_has_filled_the_context(glm, max_tokens, full):
+@pytest.mark.parametrize(
+    ("max_tokens", "room", "full"), [(3, 2, True), (2, 2, False), (None, 2, True), (None, 3, False)]
+)
+def test_a_turn_cut_before_its_own_limit_has_filled_the_context(glm, max_tokens, room, full):
     choice = Choice(glm, CHAT, sampling=Sampling(max_tokens=max_tokens))
+    choice.room = room
     assert choice.feed(Delta([7, 8], "length"))[-1].context_full is full

@@ -286,6 +286,12 @@ async def test_only_so_much_of_a_request_is_on_its_way_at_once(size, most_at_onc
     assert max(map(seconds.count, seconds)) == most_at_once
 
 
+@simulated
+async def test_a_choice_learns_how_much_of_the_context_is_left():
+    world = await World.of({"a": 1})
+    assert (await world.ingress.ask(tokens=1)).turns[0].choice.room == 1000 - 1
+
+
 def test_a_turn_and_its_state_need_no_ray():
     script = "import sys, guiderail.deployments.ingress.streams.turn; print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -1,5 +1,6 @@
 """One choice of a response: an engine's deltas in, a dialect's events out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -50,7 +51,9 @@ class Choice:
         )
         self._stops = StopStrings(stop) if stop else None
         self._min_tokens = sampling.min_tokens
-        self._max_tokens = sampling.max_tokens or 0
+        self._max_tokens = sampling.max_tokens
+        self.room = math.inf
+        """The tokens that the context has left after the prompt, once an engine has said."""
         self._text_stop_ids = set(sampling.stop_token_ids) - self._table.control_ids
         self.fit = MisfitCheck(prompt, off_loop=off_loop)
         self.generated: list[int] = []
@@ -139,7 +142,8 @@ class Choice:
             return Finish("tool_calls" if self.fit.calls else "stop", matched, misfits=misfits)
         # Whatever else ended the turn, the model did not, and `length` is the word for cut short.
         own_word = None if reason == "length" else reason
-        is_early = reason == "length" and len(self.generated) < self._max_tokens
+        written, asked = len(self.generated), self._max_tokens
+        is_early = reason == "length" and (written < asked if asked else written >= self.room)
         return Finish("length", engine_reason=own_word, misfits=misfits, context_full=is_early)
 
     def _logprobs(self, token_ids: Sequence[int], logprobs: list[TokenLogprobs]) -> list[Logprob]:

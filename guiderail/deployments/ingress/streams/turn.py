@@ -108,6 +108,8 @@ class Turn:
                     self._take(reply, emit)
                 elif isinstance(reply, Admitted):
                     self.admitted = reply
+                    if replica.report:
+                        choice.room = replica.report.max_model_len - reply.prompt_tokens
                 elif isinstance(reply, Declined):
                     ending = reply
                     break
