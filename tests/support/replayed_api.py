@@ -66,6 +66,8 @@ class ReplayedRun:
     def __init__(self, pipeline, family, generation):
         self.model = generation.model
         self.closed = False
+        first = generation.prompts[0]
+        self.left_out = family.prompt(first).left_out if isinstance(first, Conversation) else ()
         self._pipeline = pipeline
         self._prompt_tokens = sum(len(_token_ids(family, p)) for p in generation.prompts)
         self._choices = [
@@ -139,6 +141,10 @@ class ReplayedPipeline:
     async def token_bytes(self, model, token_ids, caller):
         check_token_ids(_family(model), tuple(token_ids), param="tokens")
         return [_family(model).vocabulary.table.tokens[token_id] for token_id in token_ids]
+
+    async def context(self, name):
+        _family(name)
+        return 8192
 
     async def missing_models(self):
         return self.missing

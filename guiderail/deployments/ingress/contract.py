@@ -37,6 +37,10 @@ class Caller:
 class Run(Source, Protocol):
     """A generation that engines have admitted. Whoever opened it must close it."""
 
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """What the model was not shown, as `Prompt.left_out` words it."""
+
     async def read(self, timeout: float | None = None) -> list[Step] | None:
         """All that has arrived; nothing after `timeout` seconds of silence; None at the end.
 
@@ -69,6 +73,9 @@ class Pipeline(Protocol):
         self, model: str, token_ids: Sequence[int], caller: Caller
     ) -> list[bytes]:
         """The spelling of each token."""
+
+    async def context(self, name: str) -> int | None:
+        """The context length of a model, route or alias; None while it has no replica."""
 
     async def missing_models(self) -> list[str]:
         """The models that have fewer running replicas than their `min`."""

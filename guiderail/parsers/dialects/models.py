@@ -12,6 +12,11 @@ class ModelCard(TypedDict):
     type: Literal["model"]
     display_name: str
     created_at: str
+    lifecycle: Literal["active"]
+    max_model_len: int | None
+    """The context length as vLLM names it; null while no replica runs."""
+    context_length: int | None
+    max_input_tokens: int | None
 
 
 class ModelList(TypedDict):
@@ -20,7 +25,7 @@ class ModelList(TypedDict):
     has_more: bool
 
 
-def model_card(name: str, created: int) -> ModelCard:
+def model_card(name: str, created: int, context: int | None = None) -> ModelCard:
     return {
         "id": name,
         "object": "model",
@@ -29,4 +34,8 @@ def model_card(name: str, created: int) -> ModelCard:
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_model_len": context,
+        "context_length": context,
+        "max_input_tokens": context,
     }

@@ -26,7 +26,6 @@ from guiderail.deployments.ingress.http.response_store import ResponseStore
 from guiderail.deployments.ingress.http.stored_responses import StoredResponses
 from guiderail.deployments.ingress.http.token_replies import Spell, text_reply, tokens_reply
 from guiderail.deployments.settings import FrontSettings
-from guiderail.errors import RequestError
 from guiderail.parsers.dialects import tokenizing
 from guiderail.parsers.dialects.anthropic.decoder import (
     MessagesRequest,
@@ -43,7 +42,7 @@ from guiderail.parsers.dialects.completions import (
     decode_completion,
 )
 from guiderail.parsers.dialects.encoding import Decoded
-from guiderail.parsers.dialects.fields import quoted, read, unsupported
+from guiderail.parsers.dialects.fields import read, unsupported
 from guiderail.parsers.dialects.models import ModelCard, ModelList, model_card
 from guiderail.parsers.dialects.responses import side_routes
 from guiderail.parsers.dialects.responses.decoder import ResponsesRequest
@@ -214,16 +213,12 @@ class _Endpoints:
 
     async def list_models(self, request: Request) -> Response:
         """The models and routes that a request may name."""
-        cards = [model_card(name, self._created) for name in self._pipeline.model_names()]
+        cards = [await self._card(name) for name in self._pipeline.model_names()]
         return json_response(ModelList(object="list", data=cards, has_more=False))
 
     async def get_model(self, request: Request) -> Response:
-        """One model or route."""
-        name = request.path_params["model"]
-        if name not in self._pipeline.model_names():
-            message = f"The model {quoted(name)} is not served here."
-            raise RequestError(message, param="model", code="model_not_found", status=404)
-        return json_response(model_card(name, self._created))
+        """One model, route or alias."""
+        return json_response(await self._card(request.path_params["model"]))
 
     async def status(self, request: Request) -> Response:
         """Load, arms and the grammar cache, over the whole cluster."""
@@ -242,6 +237,9 @@ class _Endpoints:
     async def live(self, request: Request) -> Response:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
+
+    async def _card(self, name: str) -> ModelCard:
+        return model_card(name, self._created, await self._pipeline.context(name))
 
     async def _count(self, request: Request, asked: Packed) -> int:
         model, (prompt,) = asked.generation.model, asked.generation.prompts

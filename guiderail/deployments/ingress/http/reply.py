@@ -30,6 +30,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_LEFT_OUT_HEADER = b"x-guiderail-left-out"
 _BYTES_A_LOGPROB = 100
 
 
@@ -103,13 +104,13 @@ class Reply(Response):
         per_token = 0 if logprobs is None else (logprobs + 1) * _BYTES_A_LOGPROB
         size = run.usage.completion_tokens * per_token
         response = await by_size(size, lambda: json_response(self._reshape(encoder.whole())))
-        response.raw_headers.append(_arm_header(run))
+        response.raw_headers += _run_headers(run)
         return response
 
     async def _stream(self, run: Run, encoder: Encoder, send: Send) -> bytes:
         frames = encoder.opening()
         self._started = True
-        headers = [*_STREAM_HEADERS, _arm_header(run)]
+        headers = [*_STREAM_HEADERS, *_run_headers(run)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         now = self._loop.time
         last_sent = now()
@@ -148,5 +149,6 @@ class Reply(Response):
             self._client_gone.reschedule(0)
 
 
-def _arm_header(run: Run) -> tuple[bytes, bytes]:
-    return ARM_HEADER, quote(run.model, safe="/:@+ ").encode()
+def _run_headers(run: Run) -> list[tuple[bytes, bytes]]:
+    told = {ARM_HEADER: quote(run.model, safe="/:@+ "), _LEFT_OUT_HEADER: ", ".join(run.left_out)}
+    return [(name, text.encode()) for name, text in told.items() if text]

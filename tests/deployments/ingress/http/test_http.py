@@ -7,6 +7,8 @@ import threading
 from importlib.metadata import version
 
 import pytest
+from anthropic.types import ModelInfo
+from openai.types import Model
 
 from guiderail import limits
 from guiderail.deployments.ingress.contract import Caller
@@ -128,6 +130,22 @@ async def test_only_a_listed_origin_may_call_from_a_browser(api, monkeypatch):
         response = await api.chat(stream=True, headers={"origin": ours, "x-api-key": key})
         assert (response.status_code, response.headers[allowed]) == (status, ours)
         assert response.headers["access-control-expose-headers"] == "*"
+
+
+async def test_the_context_length_is_in_both_apis_shapes(api):
+    card, *_ = (await api.http.get("/v1/models")).json()["data"]
+    assert (await api.http.get(f"/v1/models/{card['id']}")).json() == card
+    assert ModelInfo.model_validate(card).max_input_tokens == 8192
+    assert Model.model_validate(card).max_model_len == card["context_length"] == 8192
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_header_names_what_the_model_was_not_shown(api, stream):
+    response = await api.responses(stream=stream)
+    assert "x-guiderail-left-out" not in response.headers
+    tools = [{"type": "web_search"}, {"type": "file_search"}]
+    response = await api.responses(stream=stream, tools=tools)
+    assert response.headers["x-guiderail-left-out"] == "tool:web_search, tool:file_search"
 
 
 async def test_the_versions_are_those_installed(api):
