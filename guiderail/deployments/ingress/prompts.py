@@ -8,7 +8,6 @@ import msgspec
 import numpy
 import ray
 
-from guiderail import limits
 from guiderail.deployments import messages
 from guiderail.deployments.calls import call_with_retry
 from guiderail.deployments.catalog import Catalog
@@ -25,8 +24,6 @@ T = TypeVar("T")
 _PREPARE_SLACK_S = 30
 # A huge prompt may wait for others, each of which may take minutes to count.
 _HUGE_PATIENCE_S = 3600
-# From here on, asking an engine for its context costs little beside tokenizing the prompt.
-_LONG_PROMPT_BYTES = limits.MIB
 # Holds the prompt's place in a message. It is neither msgpack nor UTF-8.
 _GAP = msgspec.Raw(b"\xc1\xff\xc1")
 
@@ -61,8 +58,7 @@ class Prompts:
         self, request_id: str, model: str, prompt: PackedPrompt
     ) -> tuple[Conversation | PlainPrompt, Prepared]:
         """The terms spare each choice a walk through the history."""
-        is_long = prompt.huge or prompt.size > _LONG_PROMPT_BYTES
-        context = await self._context(model) if is_long else None
+        context = await self._context(model)
         if prompt.huge and context is None:
             message = f"{model!r} is being replaced or started"
             raise RequestError(message, code=NOT_LOADED, status=503)
