@@ -100,9 +100,11 @@ class Reply(Response):
         while (steps := await run.read()) is not None:
             encoder.absorb(steps)
         await encoder.commit()
-        logprobs = self._packed.generation.sampling.logprobs
-        per_token = 0 if logprobs is None else (logprobs + 1) * _BYTES_A_LOGPROB
-        size = run.usage.completion_tokens * per_token
+        asked, usage = self._packed.generation, run.usage
+        size = usage.completion_tokens * _bytes_a_token(asked.sampling.logprobs)
+        if asked.with_tokens:
+            each = _bytes_a_token(asked.sampling.prompt_logprobs or 0)
+            size += asked.n * usage.prompt_tokens * each
         response = await by_size(size, lambda: json_response(self._reshape(encoder.whole())))
         response.raw_headers += _run_headers(run)
         return response
@@ -147,6 +149,10 @@ class Reply(Response):
     def _give_up(self) -> None:
         if self._client_gone.when() is None:
             self._client_gone.reschedule(0)
+
+
+def _bytes_a_token(alternatives: int | None) -> int:
+    return 0 if alternatives is None else (alternatives + 1) * _BYTES_A_LOGPROB
 
 
 def _run_headers(run: Run) -> list[tuple[bytes, bytes]]:

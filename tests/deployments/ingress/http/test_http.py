@@ -263,6 +263,11 @@ async def test_a_body_past_a_limit_is_refused_by_name(api, monkeypatch):
     assert (await api.http.post("/v1/responses", content=endless())).status_code == 413
 
 
+async def test_a_compressed_body_is_refused(api):
+    response = await api.chat(headers={"content-encoding": "gzip"})
+    assert refusal(response, 415) is None
+
+
 async def test_a_large_body_is_decoded_while_others_are_served(api, monkeypatch):
     entered, release, decode = threading.Event(), threading.Event(), app.decode_chat
 
