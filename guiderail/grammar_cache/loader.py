@@ -31,6 +31,7 @@ class GrammarLoader:
 
     def __init__(self, table: TokenTable, redis_url: str | None, primer: str | None = None) -> None:
         """`primer` holds the rules that most tool grammars share, as EBNF that names no token."""
+        self.table = table
         self._digest = table.digest
         self._tokenizer_info = table.tokenizer_info()
         self._threads = available_threads()

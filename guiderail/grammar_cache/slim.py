@@ -4,12 +4,15 @@ xgrammar writes the whole grammar's automaton once for every rule. Here each rul
 states that it can reach, numbered from 0, and the keys of the token masks follow.
 """
 
+import logging
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-_KNOWN_FORMAT = b'"v16"'
+logger = logging.getLogger(__name__)
+
+_KNOWN_FORMATS = ("v16", "v18")
 # An edge is [low, high, target]. From this `low` down, `high` points into `edge_aux_data`.
 _FIRST_AUXILIARY_EDGE = -4
 
@@ -21,7 +24,8 @@ _masks = msgspec.json.Decoder(list[tuple[list[int], Raw]]).decode
 def slim(serialized: str) -> str:
     """The layout is private to xgrammar, so another format version is left as it is."""
     document: dict[str, Any] = _fields(serialized)
-    if bytes(document["__VERSION__"]) != _KNOWN_FORMAT:
+    if (version := msgspec.json.decode(document["__VERSION__"])) not in _KNOWN_FORMATS:
+        logger.warning("Grammars of xgrammar's format %s are kept whole, and load slowly", version)
         return serialized
     grammar: dict[str, Any] = _fields(document["grammar"])
     whole = msgspec.json.decode(grammar["complete_fsm"])

@@ -87,7 +87,8 @@ def test_the_slim_form_grows_in_step_with_the_grammar(vocabulary):
     assert len(slim(large)) < 15 * len(slim(small))
 
 
-def test_an_unknown_format_is_left_alone(vocabulary):
+def test_an_unknown_format_is_left_alone_and_logged(vocabulary, caplog):
     serialized = compile_constraint(vocabulary, regex("a+")).serialize_json()
     future = json.dumps(json.loads(serialized) | {"__VERSION__": "v99"})
     assert slim(future) == future
+    assert "v99" in caplog.text

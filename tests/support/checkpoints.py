@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from tests.support.model_files import cache_folder, glm_files, k3_files
 
 _HEADS, _KV_HEADS, _HEAD_SIZE, _EXPERTS, _CONTEXT = 4, 2, 64, 4, 8192
+_NARROW_WIDTH = 4096
 
 
 def tiny_glm(files=None):
@@ -21,9 +22,34 @@ def tiny_glm(files=None):
     return _cached("tiny-glm", files or glm_files(), _glm)
 
 
-def tiny_k3():
+def narrow_glm():
+    """The tiny GLM on the commonest tokens alone. Triton's interpreter pays for every logit."""
+
+    def build(folder):
+        shutil.copytree(glm_files(), folder, dirs_exist_ok=True)
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        model, added = tokenizer["model"], tokenizer["added_tokens"]
+        count = _NARROW_WIDTH - 2 * len(added)
+        model["vocab"] = kept = {text: at for text, at in model["vocab"].items() if at < count}
+        model["merges"] = [
+            pair for pair in model["merges"] if {*pair, "".join(pair)} <= kept.keys()
+        ]
+        moved = {}
+        for token in added:
+            moved[token["id"]] = token["id"] = kept.setdefault(token["content"], len(kept))
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        for path in (folder / "config.json", folder / "generation_config.json"):
+            config = json.loads(path.read_text())
+            config["eos_token_id"] = [moved[stop] for stop in config["eos_token_id"]]
+            path.write_text(json.dumps(config | {"vocab_size": _NARROW_WIDTH}))
+
+    recipe = Path(__file__).read_bytes() + glm_files().name.encode()
+    return tiny_glm(cache_folder("narrow-glm-files", recipe, build))
+
+
+def tiny_k3(files=None):
     """Kimi K3's markers on a Llama, since vLLM's CPU build cannot run K3's attention."""
-    return _cached("tiny-k3", k3_files(), _llama)
+    return _cached("tiny-k3", files or k3_files(), _llama)
 
 
 def _cached(name, files, design):

@@ -21,6 +21,12 @@ from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
 from guiderail.parsers.sampling import Sampling
 
+DEVICE = os.environ.get("GUIDERAIL_TEST_DEVICE", "cpu")
+ON_GPU_PATH = DEVICE == "gpu" or os.environ.get("TRITON_INTERPRET") == "1"
+PROBE = f"tests.support.probe_processor{'_v2' if ON_GPU_PATH else ''}:Probe"
+# Exact arithmetic, so that tokens can be held against transformers', and room for a second engine.
+_ON_A_GPU = {"dtype": "float32", "gpu_memory_utilization": 0.2, "max_num_seqs": 16}
+
 WEATHER = {
     "type": "object",
     "properties": {"city": {"enum": ["Paris", "Zürich"]}, "unit": {"enum": ["celsius", "kelvin"]}},
@@ -66,20 +72,23 @@ def engine_environment(settings):
         tempfile.TemporaryDirectory() as home,
         mock.patch.dict(os.environ, loopback_environment(Path(home))),
     ):
-        set_environment(settings, "cpu")
+        os.environ["TRITON_F32_DEFAULT"] = "ieee"
+        set_environment(settings, DEVICE)
         yield
 
 
 @contextmanager
 def running_engine(source, *, redis_url=None, warm_keys=0, **given):
     """Needs a running event loop."""
+    if DEVICE == "gpu":
+        given["engine"] = _ON_A_GPU | given.get("engine", {})
     settings = EngineSettings(source=str(source), **given)
-    check_engine_settings(settings, "cpu")
+    check_engine_settings(settings, DEVICE)
     with engine_environment(settings):
         from guiderail.deployments.engine.replica import EngineReplica
 
         engine = EngineReplica(
-            "test", settings, "cpu", replica_id="here", redis_url=redis_url, warm_keys=warm_keys
+            "test", settings, DEVICE, replica_id="here", redis_url=redis_url, warm_keys=warm_keys
         )
         try:
             yield engine
@@ -118,6 +127,11 @@ def _reference_model(source):
 
 def assert_greedy(source, family, request, token_ids):
     """Each token is the likeliest that the grammar allows, by transformers' run of the model."""
+    assert reference_logits(source, family, request, token_ids).argmax(dim=-1).tolist() == token_ids
+
+
+def reference_logits(source, family, request, token_ids):
+    """Those that each token was drawn from, under the grammar's masks."""
     import torch
     import xgrammar
 
@@ -135,4 +149,4 @@ def assert_greedy(source, family, request, token_ids):
             matcher.fill_next_token_bitmask(masks, position)
             assert matcher.accept_token(token_id), f"token {position} breaks the grammar"
         xgrammar.apply_token_bitmask_inplace(logits, masks)
-    assert logits.argmax(dim=-1).tolist() == token_ids
+    return logits

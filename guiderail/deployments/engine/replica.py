@@ -1,5 +1,6 @@
 """One vLLM engine behind our messages. It needs no Ray, only a running event loop."""
 
+import hashlib
 import itertools
 import signal
 import time
@@ -17,7 +18,13 @@ from guiderail.deployments.engine.startup import start_vllm
 from guiderail.deployments.engine.step_counts import StepCounts
 from guiderail.deployments.engine.thinking_budget import BudgetKeeper
 from guiderail.deployments.engine.ticker import Ticker
-from guiderail.deployments.engine.vllm_request import engine_input, sampling_params, token_logprobs
+from guiderail.deployments.engine.vllm_request import (
+    engine_input,
+    prompt_logprobs,
+    sampling_params,
+    token_logprobs,
+)
+from guiderail.deployments.engine.vllm_version import is_grammar_failure, refuses_bias_and_min_p
 from guiderail.deployments.messages import (
     Admitted,
     Declined,
@@ -30,6 +37,13 @@ from guiderail.deployments.messages import (
 )
 from guiderail.deployments.settings import Device, EngineSettings
 from guiderail.errors import RequestError, context_exceeded
+
+
+def rank_of(conversation: str | None, ranks: int) -> int | None:
+    """Each data-parallel rank has a prefix cache of its own. None leaves the choice to vLLM."""
+    if ranks == 1 or conversation is None:
+        return None
+    return int.from_bytes(hashlib.sha256(conversation.encode()).digest()[:8]) % ranks
 
 
 class EngineReplica:
@@ -49,6 +63,7 @@ class EngineReplica:
         self.max_queued = 0
         self._id = replica_id
         self._max_running = max_running(settings, device)
+        self._ranks = settings.data_parallel
         self._in_flight = 0
         self._serials = itertools.count()
         self._counts = counts = StepCounts()
@@ -74,7 +89,7 @@ class EngineReplica:
             vocab_size=vocab_size,
             stop_ids=table.stop_ids,
             max_logprobs=vocab_size if config.max_logprobs == -1 else config.max_logprobs,
-            speculates=self._llm.vllm_config.speculative_config is not None,
+            speculates=refuses_bias_and_min_p(self._llm.vllm_config),
             defaults=config.get_diff_sampling_param(),
         )
 
@@ -181,7 +196,13 @@ class EngineReplica:
         if len(request.generated) >= limit or self._has_stopped(request):
             return None
         params = sampling_params(request, self._rules.vllm_keywords(request, limit))
-        return await self._llm.add_request(engine_id, prompt, params)
+        return await self._llm.add_request(
+            engine_id,
+            prompt,
+            params,
+            priority=-1 if request.resumed or request.generated else 0,
+            data_parallel_rank=rank_of(request.conversation, self._ranks),
+        )
 
     def _check_context(self, prompt_tokens: int) -> None:
         if prompt_tokens >= self._max_model_len:
@@ -205,7 +226,10 @@ class EngineReplica:
         if request.sampling.logprobs is not None and completion.token_ids:
             logprobs = token_logprobs(completion, request.sampling.logprobs)
         cached = min(output.num_cached_tokens or 0, cacheable)
-        return Delta(completion.token_ids, completion.finish_reason, cached, logprobs)
+        of_prompt = None
+        if request.sampling.prompt_logprobs is not None and output.prompt_logprobs:
+            of_prompt = prompt_logprobs(output, request.sampling.prompt_logprobs)
+        return Delta(completion.token_ids, completion.finish_reason, cached, logprobs, of_prompt)
 
     def _is_dead(self) -> bool:
         return bool(self._llm.errored) or self._ticker.stalled
@@ -219,13 +243,15 @@ class EngineReplica:
     def _progress(self) -> int | None:
         return self._counts.reports if self._llm.get_num_unfinished_requests() else None
 
-    def _failure(self, error: Exception) -> Declined | Refusal:
+    def _failure(self, error: Exception) -> EngineReply:
         if isinstance(error, RequestError):
             return Refusal.of(error)
         if isinstance(error, EngineDeadError) or self._llm.errored:
             return self._death()
         if isinstance(error, GracefulHTTPError):
             return Declined(self._id, "full")
+        if is_grammar_failure(error):
+            return Delta([], "error")
         if isinstance(error, VLLMClientError):
             param = getattr(error, "parameter", None) or "prompt"
             return Refusal(str(error), "custom_params" if param == "extra_args" else param)

@@ -40,6 +40,7 @@ class SamplingRules:
     stop_ids: tuple[int, ...]
     max_logprobs: int
     speculates: bool
+    """On a vLLM that then takes neither `logit_bias` nor `min_p`."""
     defaults: Mapping[str, Any]
     """From the model's generation config."""
 
@@ -49,9 +50,10 @@ class SamplingRules:
             value = getattr(sampling, name)
             if value is not None and not least <= value <= most:
                 raise RequestError(f"{name} must be from {least} to {most}.", param=name)
-        if sampling.logprobs is not None and not 0 <= sampling.logprobs <= self.max_logprobs:
-            message = f"This model reports at most {self.max_logprobs} alternatives for a token."
-            raise RequestError(message, param="logprobs")
+        for name in ("logprobs", "prompt_logprobs"):
+            if not 0 <= (getattr(sampling, name) or 0) <= self.max_logprobs:
+                message = f"This model reports at most {self.max_logprobs} alternatives."
+                raise RequestError(message, param=name)
         if sampling.ignore_eos and request.prepared.constraint is not None:
             message = "ignore_eos cannot be set beside tools or a constraint, which end the turn."
             raise RequestError(message, param="ignore_eos")
@@ -97,6 +99,7 @@ class SamplingRules:
             "frequency_penalty": chosen("frequency_penalty", 0.0),
             "seed": sampling.seed,
             "logprobs": sampling.logprobs,
+            "prompt_logprobs": None if done else sampling.prompt_logprobs,
             "logit_bias": sampling.logit_bias or None,
             "ignore_eos": sampling.ignore_eos,
             "stop_token_ids": self.stops(sampling),

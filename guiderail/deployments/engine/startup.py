@@ -16,14 +16,19 @@ from guiderail.deployments.catalog import applied_folder
 from guiderail.deployments.engine.config.applied_files import file_arguments
 from guiderail.deployments.engine.config.vllm_arguments import engine_arguments
 from guiderail.deployments.engine.core.process import CoreSetup, guarded
+from guiderail.deployments.engine.speculation.selection import speculation
+from guiderail.deployments.engine.vllm_version import uses_v2_runner
 from guiderail.deployments.settings import REDIS_URL_VARIABLE, Device, EngineSettings
 
+_OUR_WORKER = "guiderail.deployments.engine.core.worker"
 _LEAST_CPU_CACHE = 256 << 20
 _MOST_CPU_CACHE = 4 << 30
 
 
-def vllm_arguments(settings: EngineSettings, device: Device) -> AsyncEngineArgs:
-    arguments = engine_arguments(settings, device) | file_arguments(settings, device)
+def vllm_arguments(
+    settings: EngineSettings, device: Device, *, on_v1: bool = False
+) -> AsyncEngineArgs:
+    arguments = engine_arguments(settings, device, on_v1=on_v1) | file_arguments(settings, device)
     # vLLM's command line turns JSON into its config classes; its argument class does so for few.
     for field in dataclasses.fields(AsyncEngineArgs):
         kinds = get_args(field.type) or (field.type,)
@@ -45,22 +50,10 @@ def start_vllm(
     stat_loggers: Sequence[Any],
 ) -> AsyncLLM:
     """Returns once the weights are loaded and the grammar cache is warm."""
-    arguments = vllm_arguments(settings, device)
-    arguments.served_model_name = arguments.served_model_name or model
-    files = str(applied_folder(settings))
-    setup = CoreSetup(
-        files, settings.family, settings.grammar_drafts, warm_keys, settings.speculative
-    )
-    arguments.additional_config = setup.added_to(arguments.additional_config)
     # The environment, unlike vLLM's config, is neither logged nor part of its compile cache's key.
     os.environ[REDIS_URL_VARIABLE] = redis_url or ""
 
-    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    if "skip_tokenizer_init" not in settings.engine:
-        # Engines see token ids. Only the expansion of image slots needs vLLM's tokenizer.
-        config.model_config.skip_tokenizer_init = not config.model_config.is_multimodal_model
-    if device == "cpu" and config.cache_config.kv_cache_memory_bytes is None:
-        config.cache_config.kv_cache_memory_bytes = _cpu_cache_bytes(config, settings)
+    config = vllm_config(model, settings, device, warm_keys)
     return AsyncLLM(
         config,
         executor_class=guarded(Executor.get_class(config)),
@@ -68,6 +61,34 @@ def start_vllm(
         log_requests=False,
         stat_loggers=list(stat_loggers),
     )
+
+
+def vllm_config(
+    model: str, settings: EngineSettings, device: Device, warm_keys: int, *, on_v1: bool = False
+) -> VllmConfig:
+    arguments = vllm_arguments(settings, device, on_v1=on_v1)
+    arguments.served_model_name = arguments.served_model_name or model
+    drafting = speculation(settings, device, on_v1=on_v1)
+    setup = CoreSetup(
+        str(applied_folder(settings)),
+        settings.family,
+        settings.grammar_drafts,
+        warm_keys,
+        settings.speculative,
+        drafting.own_drafts,
+    )
+    arguments.additional_config = setup.added_to(arguments.additional_config)
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if settings.grammar_drafts and not (drafting.is_synchronous or uses_v2_runner(config)):
+        return vllm_config(model, settings, device, warm_keys, on_v1=True)
+    parallel = config.parallel_config
+    parallel.worker_cls = f"{_OUR_WORKER}.{parallel.worker_cls.replace('.', '/')}"
+    if "skip_tokenizer_init" not in settings.engine:
+        # Engines see token ids. Only the expansion of image slots needs vLLM's tokenizer.
+        config.model_config.skip_tokenizer_init = not config.model_config.is_multimodal_model
+    if device == "cpu" and config.cache_config.kv_cache_memory_bytes is None:
+        config.cache_config.kv_cache_memory_bytes = _cpu_cache_bytes(config, settings)
+    return config
 
 
 def _cpu_cache_bytes(config: VllmConfig, settings: EngineSettings) -> int:

@@ -7,19 +7,25 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 class StepCounts(StatLoggerBase):
     def __init__(self) -> None:
-        self.running = 0
+        self._running_by_rank: dict[int, int] = {}
         self.reports = 0
         self.steps = 0
         """Those that gave tokens."""
         self.drafted_tokens = 0
         self.accepted_tokens = 0
 
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+    @property
+    def running(self) -> int:
+        return sum(self._running_by_rank.values())
+
+    def record(
+        self, scheduler_stats: Any, iteration_stats: Any, *_: Any, engine_idx: int = 0, **__: Any
+    ) -> None:
         self.reports += 1
         if iteration_stats is not None and iteration_stats.num_generation_tokens:
             self.steps += 1
         if scheduler_stats is not None:
-            self.running = scheduler_stats.num_running_reqs
+            self._running_by_rank[engine_idx] = scheduler_stats.num_running_reqs
             if (drafts := scheduler_stats.spec_decoding_stats) is not None:
                 self.drafted_tokens += drafts.num_draft_tokens
                 self.accepted_tokens += drafts.num_accepted_tokens

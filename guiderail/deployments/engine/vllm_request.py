@@ -23,6 +23,8 @@ _LEAST_LOGPROB = -9999.0
 class _CheckedParams(SamplingParams):
     def _validate_structured_outputs(self, *_: Any) -> None:
         """vLLM would parse the grammar here, on the event loop, for every request."""
+        if self.structured_outputs is not None:
+            self.structured_outputs._backend = "xgrammar"
 
     def update_from_generation_config(self, *_: Any) -> None:
         """vLLM would add the tokenizer's EOS. The family knows which tokens end a turn."""
@@ -61,13 +63,24 @@ async def engine_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
     else:
         prompt = tokens_input(token_ids)
     prompt["prompt_token_ids"].extend(request.generated)
+    if request.sampling.cache_salt:
+        prompt["cache_salt"] = request.sampling.cache_salt
     return prompt
 
 
 def token_logprobs(completion: Any, alternatives: int) -> list[TokenLogprobs]:
+    return _logprobs(completion.token_ids, completion.logprobs or (), alternatives)
+
+
+def prompt_logprobs(output: Any, alternatives: int) -> list[TokenLogprobs]:
+    """The first token of a prompt has none."""
+    return _logprobs(output.prompt_token_ids[1:], output.prompt_logprobs[1:], alternatives)
+
+
+def _logprobs(token_ids: Any, reported: Any, alternatives: int) -> list[TokenLogprobs]:
     """vLLM lists the sampled token among the likeliest, also where it is not one of them."""
     result = []
-    for token_id, entries in zip(completion.token_ids, completion.logprobs or (), strict=True):
+    for token_id, entries in zip(token_ids, reported, strict=True):
         ranked = sorted(entries.items(), key=lambda entry: (-entry[1].logprob, entry[1].rank))
         top = tuple(
             (top_id, entry.logprob)

@@ -17,12 +17,16 @@ from guiderail.deployments.engine.config.vllm_arguments import (
     max_running,
     set_environment,
 )
+from guiderail.deployments.engine.speculation import selection
 from guiderail.deployments.engine.vllm_fields import engine_fields, speculative_fields
 from guiderail.deployments.settings import EngineSettings
 from tests.support.engines import engine_environment
+from tests.support.plugins import example_plugin_installed
 
 CONFIGS = Path(__file__).resolve().parents[3] / "configs"
 DSPARK = {"method": "dspark", "model": "org/draft"}
+DFLASH = DSPARK | {"method": "dflash"}
+ON_V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 
 
 def settings(**given):
@@ -68,22 +72,23 @@ def settings(**given):
             "speculative.draft_tensor_parallel_size",
             "1 or equal",
         ),
-        ({"speculative": DSPARK, "pipeline_parallel": 2}, "speculative.method", "pipeline"),
-        ({"speculative": DSPARK, "grammar_drafts": True}, "grammar_drafts", "V1 model runner"),
+        ({"speculative": DFLASH, "pipeline_parallel": 2}, "speculative.method", "pipeline"),
+        ({"grammar_drafts": True, "pipeline_parallel": 2}, "grammar_drafts", "pipeline"),
+        ({"data_parallel": 4, "tensor_parallel": 4}, "data_parallel", "one node"),
         (
             {"speculative": {"method": "ngram"}, "engine": {"async_scheduling": True}},
             "engine.async_scheduling",
             "ngram",
         ),
         (
-            {"grammar_drafts": True, "engine": {"async_scheduling": True}},
+            {"grammar_drafts": True, "engine": {"async_scheduling": True}, "env": ON_V1},
             "engine.async_scheduling",
             "grammar_drafts",
         ),
         (
-            {"grammar_drafts": True, "engine": {"logits_processors": ["a:B"]}},
+            {"grammar_drafts": True, "engine": {"logits_processors": ["a:B"]}, "env": ON_V1},
             "engine.logits_processors",
-            "speculates",
+            "V1 model runner",
         ),
         (
             {
@@ -104,7 +109,16 @@ def test_what_vllm_would_refuse_is_refused_with_its_key(given, key, reason):
 
 
 @pytest.mark.parametrize(
-    "given", [{"speculative": DSPARK}, {"expert_parallel": True, "tensor_parallel": 2}]
+    "given",
+    [
+        {"speculative": DSPARK},
+        {"speculative": DSPARK, "pipeline_parallel": 2},
+        {"speculative": DSPARK, "grammar_drafts": True},
+        {"speculative": DFLASH},
+        {"speculative": {"method": "ngram_gpu"}},
+        {"expert_parallel": True, "tensor_parallel": 2},
+        {"expert_parallel": True, "data_parallel": 2},
+    ],
 )
 def test_some_settings_need_a_gpu(given):
     check_engine_settings(settings(**given), "gpu")
@@ -145,10 +159,33 @@ def test_cpu_defaults_give_way_and_text_from_the_environment_gets_its_type():
 
 def test_grammar_drafts_choose_the_runner_and_scheduling_that_take_them():
     given = settings(grammar_drafts=True, speculative={"method": "mtp"})
-    with mock.patch.dict(os.environ, VLLM_USE_V2_MODEL_RUNNER="1"):
-        set_environment(given, "gpu")
-        assert os.environ["VLLM_USE_V2_MODEL_RUNNER"] == "0"
-    assert engine_arguments(given, "gpu")["async_scheduling"] is False
+    on_v1, on_v2 = engine_arguments(given, "cpu"), engine_arguments(given, "gpu")
+    assert on_v1["async_scheduling"] is False and "async_scheduling" not in on_v2
+    assert on_v1["speculative_config"]["num_speculative_tokens"] == 1
+    assert on_v2["speculative_config"]["num_speculative_tokens"] == 8
+    assert selection.speculation(given, "gpu").own_drafts == 1
+
+
+def test_a_plugin_for_the_v1_runner_is_refused_where_that_is_gone(tmp_path):
+    given = settings(grammar_drafts=True, speculative={"method": "bigram"})
+    with example_plugin_installed(tmp_path):
+        assert engine_arguments(given, "gpu")["async_scheduling"] is False
+        with (
+            mock.patch.object(selection, "has_v1_runner", lambda: False),
+            pytest.raises(EngineConfigError, match=r"needs vLLM 0\.32"),
+        ):
+            engine_arguments(given, "gpu")
+
+
+def test_the_engine_core_gets_the_models_env_and_rays_address():
+    context = mock.Mock(gcs_address="127.0.0.1:6380")
+    ray = mock.Mock(get_runtime_context=lambda: context)
+    with mock.patch.dict(os.environ), mock.patch.dict(sys.modules, ray=ray):
+        set_environment(settings(env={"OMP_NUM_THREADS": "77"}), "cpu")
+        assert (os.environ["RAY_ADDRESS"], os.environ["OMP_NUM_THREADS"]) == (
+            "127.0.0.1:6380",
+            "77",
+        )
 
 
 def test_checking_settings_imports_nothing_heavy():
@@ -210,8 +247,9 @@ def test_production_configs_pass_through_vllms_argument_class(name, shapes):
             check_engine_settings(model, config.device)
             arguments = vllm_arguments(model, config.device)
             speculative = arguments.speculative_config or {}
+            converted = {key: getattr(arguments, key) for key in model.engine}
             # A dataclass checks no types, so each value is held against its annotation.
-            for owner, values in [(arguments, model.engine), (SpeculativeConfig, speculative)]:
+            for owner, values in [(arguments, converted), (SpeculativeConfig, speculative)]:
                 kinds = {field.name: field.type for field in dataclasses.fields(owner)}
                 for key, value in values.items():
                     TypeAdapter(kinds[key]).validate_python(value, strict=True)

@@ -30,6 +30,7 @@ MAPPED = {
     "frequency_penalty": (-0.75, "frequency_penalty", -0.75),
     "seed": (11, "seed", 11),
     "logprobs": (0, "logprobs", 0),
+    "prompt_logprobs": (0, "prompt_logprobs", 0),
     "logit_bias": ({5: 1.0}, "logit_bias", {5: 1.0}),
     "ignore_eos": (True, "ignore_eos", True),
     "stop_token_ids": ((8,), "stop_token_ids", [2, 3, 8]),
@@ -40,7 +41,7 @@ UNUSED = {
     "the ingress does it": "n stop include_stop_str_in_output thinking_token_budget",
     "about text, which engines never see": "skip_special_tokens spaces_between_special_tokens "
     "output_text_buffer_length bad_words",
-    "not offered": "watermarking prompt_logprobs prompt_logprob_token_ids prompt_logprob_start "
+    "not offered": "watermarking prompt_logprob_token_ids prompt_logprob_start "
     "logprob_token_ids flat_logprobs stream_interval allowed_token_ids skip_reading_prefix_cache "
     "repetition_detection routed_experts_prompt_start trace_decode_token_ids",
 }
@@ -59,7 +60,9 @@ def vllm_params(asked, rules=RULES):
 
 
 def test_every_field_on_either_side_is_mapped_or_listed_as_unused():
-    assert set(Sampling.__struct_fields__) == MAPPED.keys()
+    assert set(Sampling.__struct_fields__) == {*MAPPED, "cache_salt"}, (
+        "the salt goes with the prompt"
+    )
     theirs = {name for name in vllm_params(request()).__struct_fields__ if name[0] != "_"}
     mapped = {name for _, name, _ in MAPPED.values()}
     assert theirs == mapped | SET_BY_THE_ENGINE | set(" ".join(UNUSED.values()).split())

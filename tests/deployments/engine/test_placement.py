@@ -25,6 +25,13 @@ PROBE = Path(__file__).resolve().parents[2] / "support" / "placement_probe.py"
         ({}, "cpu", "uni", "1 CPU on one node"),
         ({"tensor_parallel": 16}, "cpu", "mp", "16 CPUs on one node"),
         ({}, "gpu", "uni", "1 GPU and 1 CPU on one node"),
+        ({"data_parallel": 2}, "gpu", "uni", "2 GPUs and 2 CPUs on one node"),
+        (
+            {"tensor_parallel": 2, "engine": {"prefill_context_parallel_size": 2}},
+            "gpu",
+            "mp",
+            "4 GPUs and 4 CPUs on one node",
+        ),
         (
             {"tensor_parallel": 4, "pipeline_parallel": 2, "node_labels": {"gpu": "h200"}},
             "gpu",

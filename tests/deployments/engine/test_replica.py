@@ -17,7 +17,14 @@ from guiderail.deployments.messages import Admitted, Declined, Delta, Refusal, p
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from guiderail.parsers.conversation import PlainPrompt
 from tests.support.checkpoints import tiny_glm
-from tests.support.engines import assert_greedy, conversation, request_for, run, running_engine
+from tests.support.engines import (
+    PROBE,
+    assert_greedy,
+    conversation,
+    request_for,
+    run,
+    running_engine,
+)
 from tests.support.model_files import LOGITS_WIDTH, family_of
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -42,7 +49,7 @@ async def engine(engine_log):
     arguments = {
         "max_model_len": CONTEXT,
         "max_num_seqs": MAX_RUNNING,
-        "logits_processors": ["tests.support.probe_processor:Probe"],
+        "logits_processors": [PROBE],
         "override_generation_config": {"temperature": 0.0, "max_new_tokens": 7},
     }
     with ExitStack() as stack:
@@ -166,6 +173,43 @@ async def test_cached_tokens_come_once_with_the_first_tokens(engine, family):
     assert sum(delta.cached_tokens for delta in first.deltas) == 0
     cached = [delta.cached_tokens for delta in second.deltas if delta.token_ids]
     assert cached[0] == sum(cached) == 256
+
+
+async def test_only_requests_with_the_same_salt_share_a_cache(engine, family):
+    async def cached(salt):
+        prompt = PlainPrompt(tuple(range(1000, 1300)))
+        turn = await run(engine, request_for(family, prompt, max_tokens=1, cache_salt=salt))
+        return sum(delta.cached_tokens for delta in turn.deltas)
+
+    assert [await cached(salt) for salt in ("a", "b", None, "a")] == [0, 0, 0, 256]
+
+
+async def test_a_cached_prompt_of_several_chunks_has_all_its_logprobs(engine, family):
+    request = request_for(family, PlainPrompt(tuple(range(700))), max_tokens=3, prompt_logprobs=1)
+    for _ in range(2):
+        turn = await run(engine, request)
+        assert [len(d.prompt_logprobs) for d in turn.deltas if d.prompt_logprobs] == [699]
+
+
+async def test_a_resumed_turn_goes_before_those_that_wait(engine, family):
+    async def first_token(stream):
+        while not (await anext(stream)).token_ids:
+            pass
+
+    streams = [engine.generate(endless(family)) for _ in range(MAX_RUNNING + 1)]
+    streams.append(engine.generate(replace(endless(family), resumed=True)))
+    for stream in streams:
+        await anext(stream)
+        if stream in streams[:MAX_RUNNING]:
+            await first_token(stream)
+    await streams[0].aclose()
+    waiting, resumed = readers = [asyncio.create_task(first_token(one)) for one in streams[-2:]]
+    done, _ = await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
+    waiting.cancel()
+    await asyncio.wait(readers)
+    for stream in streams:
+        await stream.aclose()
+    assert done == {resumed}
 
 
 async def test_custom_params_reach_the_worker_and_every_stop_id_stops(engine, family):

@@ -108,3 +108,11 @@ def test_a_broken_plugin_fails_only_the_model_that_selects_it(tmp_path):
             speculative_config(method="absent")
         with pytest.raises(EngineConfigError, match="lacks these methods: is_draft_model, "):
             speculative_config(method="hollow")
+
+
+@pytest.mark.parametrize("name", ["dflash", "ngram_gpu"])
+def test_a_plugin_keeps_a_name_that_a_later_built_in_took(name):
+    registry = Registry()
+    assert isinstance(registry.find(name), BuiltIn)
+    registry.register(name, Complete)
+    assert isinstance(registry.find(name), Complete)

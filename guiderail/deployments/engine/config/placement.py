@@ -6,7 +6,9 @@ from guiderail.deployments.settings import Device, EngineSettings
 
 
 def workers(settings: EngineSettings) -> int:
-    return settings.tensor_parallel * settings.pipeline_parallel
+    """Each takes a GPU. Decode context parallelism shares those of the tensor's."""
+    context = int(settings.engine.get("prefill_context_parallel_size") or 1)
+    return settings.tensor_parallel * settings.pipeline_parallel * context * settings.data_parallel
 
 
 def spans_nodes(settings: EngineSettings, device: Device) -> bool:
@@ -17,7 +19,7 @@ def spans_nodes(settings: EngineSettings, device: Device) -> bool:
 def executor_backend(settings: EngineSettings, device: Device) -> str:
     if spans_nodes(settings, device):
         return "ray"
-    return "mp" if workers(settings) > 1 else "uni"
+    return "mp" if workers(settings) > settings.data_parallel else "uni"
 
 
 def logical_cpus(settings: EngineSettings, device: Device) -> int:

@@ -1,12 +1,13 @@
 """From a model's settings to vLLM's arguments and environment, without importing vLLM."""
 
 import os
+import sys
 from typing import Any
 
 from guiderail.deployments.engine.config.checkpoint_checks import check_against_checkpoint
-from guiderail.deployments.engine.config.placement import executor_backend, workers
+from guiderail.deployments.engine.config.placement import executor_backend, spans_nodes, workers
 from guiderail.deployments.engine.config_error import EngineConfigError
-from guiderail.deployments.engine.speculation.selection import speculative_config
+from guiderail.deployments.engine.speculation.selection import speculation
 from guiderail.deployments.engine.vllm_fields import checked_values, engine_fields
 from guiderail.deployments.settings import Device, EngineSettings
 
@@ -32,7 +33,7 @@ _NOT_HERE = {
     "enable_expert_parallel": "set `expert_parallel` on the model",
     "trust_remote_code": "set `trust_remote_code` on the model",
     "speculative_config": "set `speculative` on the model",
-    "data_parallel_size": "set `replicas` on the model",
+    "data_parallel_size": "set `data_parallel` or `replicas` on the model",
     "nnodes": "set `gpus_per_node` on the model",
     "max_num_queued_reqs": "set `max_queued` on the model",
     "reasoning_parser": "the model's `family` parses reasoning",
@@ -48,22 +49,31 @@ def check_engine_settings(settings: EngineSettings, device: Device) -> None:
     """Raises EngineConfigError for what vLLM would refuse only once the model is loading."""
     engine_arguments(settings, device)
     check_against_checkpoint(settings)
-    if settings.expert_parallel and settings.tensor_parallel > 1 and device == "cpu":
+    if settings.data_parallel > 1 and spans_nodes(settings, device):
+        message = "a replica's ranks must fit on one node: use more `replicas`"
+        raise EngineConfigError(("data_parallel",), message)
+    splits_experts = settings.tensor_parallel * settings.data_parallel > 1
+    if settings.expert_parallel and splits_experts and device == "cpu":
         message = "needs GPUs: vLLM's CPU workers crash when experts are split between them"
         raise EngineConfigError(("expert_parallel",), message)
 
 
 def max_running(settings: EngineSettings, device: Device) -> int:
-    return int(settings.engine.get("max_num_seqs") or _MAX_RUNNING[device])
+    """Over all of a replica's data-parallel ranks."""
+    return int(settings.engine.get("max_num_seqs") or _MAX_RUNNING[device]) * settings.data_parallel
 
 
-def engine_arguments(settings: EngineSettings, device: Device) -> dict[str, Any]:
+def engine_arguments(
+    settings: EngineSettings, device: Device, *, on_v1: bool = False
+) -> dict[str, Any]:
     """Keywords for `AsyncEngineArgs`."""
     given = _given_arguments(settings)
-    running = max_running(settings, device)
-    defaults: dict[str, Any] = {}
+    running = max_running(settings, device) // settings.data_parallel
+    drafting = speculation(settings, device, on_v1=on_v1)
+    # A resumed turn goes before those that have not begun.
+    defaults: dict[str, Any] = {"scheduling_policy": "priority"}
     if device == "cpu":
-        defaults = {"enforce_eager": True, "dtype": "float32", "max_model_len": _FIT_TO_CACHE}
+        defaults |= {"enforce_eager": True, "dtype": "float32", "max_model_len": _FIT_TO_CACHE}
         if given.get("enable_chunked_prefill") is not False:
             # Every stream waits while a chunk of a long prompt is read.
             defaults["max_num_batched_tokens"] = max(512, 16 * running)
@@ -74,13 +84,14 @@ def engine_arguments(settings: EngineSettings, device: Device) -> dict[str, Any]
         "trust_remote_code": settings.trust_remote_code,
         "tensor_parallel_size": settings.tensor_parallel,
         "pipeline_parallel_size": settings.pipeline_parallel,
+        "data_parallel_size": settings.data_parallel,
         "enable_expert_parallel": settings.expert_parallel,
         "distributed_executor_backend": executor_backend(settings, device),
         "max_num_seqs": running,
         "scheduler_cls": "guiderail.deployments.engine.core.scheduler.create_scheduler",
-        "speculative_config": speculative_config(settings, device),
+        "speculative_config": drafting.config,
     }
-    if settings.grammar_drafts:
+    if drafting.is_synchronous:
         ours["async_scheduling"] = False
     return defaults | given | ours
 
@@ -89,8 +100,9 @@ def set_environment(settings: EngineSettings, device: Device) -> None:
     """Call it before vLLM is imported. A variable that the operator has set mostly stays."""
     defaults = {"VLLM_ENGINE_READY_TIMEOUT_S": "3600", "VLLM_NO_USAGE_STATS": "1"}
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-    if settings.grammar_drafts:
-        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        # Without it, the spawned engine core may start a Ray cluster of its own.
+        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     if device == "cpu":
         # Ray has set this one already, to the replica's logical CPUs.
         os.environ["OMP_NUM_THREADS"] = str(_threads_per_worker(settings))
@@ -106,6 +118,7 @@ def set_environment(settings: EngineSettings, device: Device) -> None:
             defaults["TORCHDYNAMO_DISABLE"] = "1"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    os.environ.update(settings.env)
 
 
 def _threads_per_worker(settings: EngineSettings) -> int:

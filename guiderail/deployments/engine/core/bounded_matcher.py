@@ -44,7 +44,7 @@ class BoundedMatcher:
 
     def fill_next_token_bitmask(self, bitmask: Any, index: int = 0) -> None:
         if self._has_given_up():
-            bitmask[index].fill_(_ALLOW_ALL)
+            bitmask[index] = _ALLOW_ALL
             return
         if self._free_form:
             self._fill_in_a_thread(bitmask, index)
@@ -67,6 +67,22 @@ class BoundedMatcher:
     def is_terminated(self) -> bool:
         return not self._has_given_up() and bool(self._matcher.is_terminated())
 
+    def state(self) -> str | None:
+        """Equal states after equal earlier tokens give equal masks. None where that is not known.
+
+        A client's own rules may count tokens in ways that xgrammar's description leaves out.
+        """
+        if self._free_form or self._has_given_up():
+            return None
+        described: str = self._matcher._debug_print_internal_state()
+        return f"{self._matcher.is_completed()}{described.partition('[')[2]}"
+
+    def reads_bytes(self) -> bool:
+        """False where the grammar goes on by whole tokens alone."""
+        reads = any(self._matcher.accept_string(bytes([byte])) for byte in range(256))
+        self._matcher.rollback(int(reads))
+        return reads
+
     def _has_given_up(self) -> bool:
         return self._overrun_s > MOST_OVERRUN_S or self._key in self._timed_out
 
@@ -81,7 +97,7 @@ class BoundedMatcher:
 
     def _fill_in_a_thread(self, bitmask: Any, index: int) -> None:
         """xgrammar cannot be interrupted. A late thread is left with the matcher and its row."""
-        row = bitmask.new_full((1, bitmask.shape[1]), _ALLOW_ALL)
+        row = bitmask[[index]]  # a copy
         thread = threading.Thread(target=self._fill, args=(row, 0), name="mask", daemon=True)
         thread.start()
         thread.join(MASK_TIMEOUT_S)
@@ -89,7 +105,7 @@ class BoundedMatcher:
             bitmask[index] = row[0]
             return
         self._timed_out.add(self._key)
-        bitmask[index].fill_(_ALLOW_ALL)
+        bitmask[index] = _ALLOW_ALL
         if thread.native_id is not None:
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, thread.native_id, 19)

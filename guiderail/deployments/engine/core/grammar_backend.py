@@ -9,9 +9,18 @@ from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
 from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
 from guiderail.deployments.engine.core.grammar_order import GrammarOrder
+from guiderail.deployments.engine.core.request_masks import GrammarMemory, MaskKit, RequestMasks
 from guiderail.grammar_cache.loader import GrammarLoader
 
 _orders = msgspec.json.Decoder(GrammarOrder)
+
+
+class _Grammar(XgrammarGrammar):
+    masks: RequestMasks
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        self.masks.note(tokens)
+        return bool(super().accept_tokens(request_id, tokens))
 
 
 class CachedGrammarBackend(StructuredOutputBackend):
@@ -20,11 +29,12 @@ class CachedGrammarBackend(StructuredOutputBackend):
         super().__init__(vllm_config, tokenizer=None, vocab_size=vocab_size)
         self._loader = loader
         self._timed_out: set[int] = set()
+        self._kit = MaskKit.of(loader.table)
 
     def compile_grammar(
         self, request_type: Any, grammar_spec: str, stop_token_ids: set[int] | None = None
     ) -> XgrammarGrammar:
-        """Runs in a thread. An exception ends that request alone, with the reason `error`.
+        """Runs in a thread. An exception ends that request alone.
 
         `stop_token_ids` has the client's too, and those can leave a mask that allows nothing.
         The matcher keeps the model's own, which the compiled grammar knows.
@@ -36,7 +46,11 @@ class CachedGrammarBackend(StructuredOutputBackend):
             if not matcher.accept_token(token_id):
                 raise ValueError(f"the resumed turn leaves its grammar at token {position}")
         bounded = BoundedMatcher(matcher, order.constraint, self._timed_out)
-        return XgrammarGrammar(matcher=bounded, vocab_size=self.vocab_size, ctx=compiled)
+        grammar = _Grammar(matcher=bounded, vocab_size=self.vocab_size, ctx=compiled)
+        # Kept on the compiled grammar, so that the loader frees both together.
+        memory = vars(compiled).setdefault("guiderail_memory", GrammarMemory())
+        grammar.masks = RequestMasks(bounded, self._kit, memory)
+        return grammar
 
     def allocate_token_bitmask(self, max_num_seqs: int) -> Any:
         return xgrammar.allocate_token_bitmask(max_num_seqs, self.vocab_size)

@@ -4,17 +4,19 @@ The model still checks every draft, so a wrong guess at how it spells forced tex
 one step and never changes the output.
 """
 
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
-import xgrammar
 
 from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 
 # Forced text allows only its own prefixes and the few tokens that run past its end.
 _MOST_CANDIDATES = 64
+# The first tokens of a hundred tools' names.
+_MOST_CHOICES = 256
+_MOST_ROWS = 48
 
 
 class GrammarDrafter:
@@ -28,8 +30,7 @@ class GrammarDrafter:
         self._vocabulary = vocabulary
         self._table = vocabulary.table
         self._limit = limit
-        self._mask = xgrammar.allocate_token_bitmask(1, len(self._table.tokens))
-        self._mask_words = self._mask.numpy()[0].view(np.uint32)
+        self._mask = np.empty((1, -(-len(self._table.tokens) // 32)), np.int32)
 
     def drafts(self, matcher: BoundedMatcher, proposed: list[int]) -> list[int]:
         """The forced tokens, unless another drafter's valid proposal reaches at least as far.
@@ -38,7 +39,8 @@ class GrammarDrafter:
         """
         forced: list[int] = []
         while len(forced) < self._limit:
-            token_id = self._longest_forced(self._allowed(matcher))
+            matcher.fill_next_token_bitmask(self._mask)
+            token_id = self._longest_forced(_allowed(self._mask[0], _MOST_CANDIDATES))
             if token_id is None or not matcher.accept_token(token_id):
                 break
             forced.append(token_id)
@@ -48,15 +50,25 @@ class GrammarDrafter:
         forced = self._respelled(forced)[: self._limit]
         return forced if self._length(forced) > self._length(proposed) else proposed
 
-    def _allowed(self, matcher: BoundedMatcher) -> list[int]:
-        """Nothing where the choice is plainly wide."""
-        matcher.fill_next_token_bitmask(self._mask)
-        if np.count_nonzero(self._mask_words) > _MOST_CANDIDATES:
-            return []
-        words = np.flatnonzero(self._mask_words)
-        bits = np.unpackbits(self._mask_words[words].view(np.uint8), bitorder="little").nonzero()[0]
-        allowed: list[int] = (words[bits // 32] * 32 + bits % 32).tolist()
-        return allowed if len(allowed) <= _MOST_CANDIDATES else []
+    def is_narrow(self, mask: Any) -> bool:
+        return bool(np.count_nonzero(mask) <= _MOST_CHOICES)
+
+    def after_each_choice(self, matcher: BoundedMatcher, mask: Any) -> list[tuple[int, list[int]]]:
+        """The likely tokens under the matcher's mask, each with what it would force."""
+        tokens, choices = self._table.tokens, []
+        allowed = sorted(_allowed(mask, _MOST_CHOICES), key=tokens.__getitem__)
+        # A model rarely stops short of a longer token that fits.
+        likely = [
+            token_id
+            for token_id, following in zip_longest(allowed, allowed[1:])
+            if following is None or not tokens[following].startswith(tokens[token_id])
+        ]
+        for token_id in likely[:_MOST_ROWS]:
+            if token_id not in self._table.stop_ids and matcher.accept_token(token_id):
+                if forced := self.drafts(matcher, []):
+                    choices.append((token_id, forced))
+                matcher.rollback(1)
+        return choices
 
     def _longest_forced(self, allowed: list[int]) -> int | None:
         """The longest token that every longer allowed one starts with."""
@@ -88,6 +100,16 @@ class GrammarDrafter:
     def _length(self, token_ids: list[int]) -> int:
         tokens = self._table.tokens
         return sum(len(tokens[token_id]) for token_id in token_ids)
+
+
+def _allowed(mask: Any, most: int) -> list[int]:
+    """Nothing where the choice is wider than `most`."""
+    if np.count_nonzero(mask) > most:
+        return []
+    words = np.flatnonzero(mask != 0)
+    bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").nonzero()[0]
+    allowed: list[int] = (words[bits // 32] * 32 + bits % 32).tolist()
+    return allowed if len(allowed) <= most else []
 
 
 class NoProposer:

@@ -26,6 +26,8 @@ class CoreSetup:
     warm_keys: int
     speculative: dict[str, Any] | None
     """As in the config. A plugin's proposer reads its own options here."""
+    own_drafts: int | None = None
+    """What the drafter makes in a step, where grammar drafts have more room than that."""
 
     def added_to(self, additional_config: dict[str, Any]) -> dict[str, Any]:
         return additional_config | {_CONFIG_KEY: dataclasses.asdict(self)}

@@ -40,7 +40,7 @@ class Algorithm:
         return False
 
     def supports_grammar_drafts(self) -> bool:
-        """Whether it runs on vLLM's V1 model runner, which takes drafts from the scheduler."""
+        """Whether forced tokens may take the place of its drafts."""
         return True
 
 
@@ -51,6 +51,10 @@ class BuiltIn(Algorithm):
     aliases: ClassVar[tuple[str, ...]] = ()
     default_tokens: ClassVar[int | None] = None
     """None leaves the number of drafts to the draft checkpoint."""
+    can_stop_early: ClassVar[bool] = True
+    """Whether it can make fewer drafts than a step has room for."""
+    is_reserved: ClassVar[bool] = True
+    """False for a name that plugins were free to take, and so still are."""
 
     def speculative_config(self, options: Mapping[str, Any]) -> dict[str, Any]:
         config = checked_values(options, speculative_fields(), "speculative")
@@ -79,6 +83,7 @@ class Mtp(BuiltIn):
 
 class DSpark(BuiltIn):
     name = "dspark"
+    can_stop_early = False
 
     def is_dspark(self) -> bool:
         return True
@@ -86,7 +91,16 @@ class DSpark(BuiltIn):
     def supports_cpu(self) -> bool:
         return False
 
-    def supports_grammar_drafts(self) -> bool:
+    def supports_pipeline_parallel(self) -> bool:
+        return True
+
+
+class DFlash(BuiltIn):
+    name = "dflash"
+    is_reserved = False
+    can_stop_early = False
+
+    def supports_cpu(self) -> bool:
         return False
 
 
@@ -116,7 +130,7 @@ class DraftModel(BuiltIn):
 
 class Ngram(BuiltIn):
     name = "ngram"
-    aliases = ("prompt_lookup",)
+    aliases: ClassVar[tuple[str, ...]] = ("prompt_lookup",)
     default_tokens = 4
 
     def speculative_config(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,4 +148,22 @@ class Ngram(BuiltIn):
         return False
 
 
-BUILT_INS: tuple[type[BuiltIn], ...] = (Mtp, DSpark, Eagle, Eagle3, DraftModel, Ngram)
+class NgramGpu(Ngram):
+    name = "ngram_gpu"
+    is_reserved = False
+    aliases = ()
+
+    def supports_async_scheduling(self) -> bool:
+        return True
+
+
+BUILT_INS: tuple[type[BuiltIn], ...] = (
+    Mtp,
+    DSpark,
+    DFlash,
+    Eagle,
+    Eagle3,
+    DraftModel,
+    Ngram,
+    NgramGpu,
+)

@@ -26,10 +26,13 @@ class Registry:
     """What a plugin must have, and may not be called, follows from the built-ins."""
 
     def __init__(self, built_ins: Iterable[type[BuiltIn]] = BUILT_INS) -> None:
-        self._algorithms: dict[str, type] = {
+        self._plugins: dict[str, type] = {}
+        self._algorithms = {
             name: built_in for built_in in built_ins for name in (built_in.name, *built_in.aliases)
         }
-        self.reserved_names = frozenset(self._algorithms)
+        self.reserved_names = frozenset(
+            name for name, one in self._algorithms.items() if one.is_reserved
+        )
         self.required_methods = frozenset(
             name
             for built_in in self._algorithms.values()
@@ -41,14 +44,14 @@ class Registry:
         name = name.lower()
         if name in self.reserved_names:
             raise ValueError(f"the name {name} is reserved for a built-in algorithm")
-        if self._algorithms.get(name, plugin) is not plugin:
+        if self._plugins.get(name, plugin) is not plugin:
             raise ValueError(f"another plugin is already named {name}")
         if not isinstance(plugin, type):
             raise TypeError(f"the plugin {name} must be a class")
         lacking = [m for m in sorted(self.required_methods) if not callable(getattr(plugin, m, 0))]
         if lacking:
             raise TypeError(f"the plugin {name} lacks these methods: {', '.join(lacking)}")
-        self._algorithms[name] = plugin
+        self._plugins[name] = plugin
 
     def find(self, name: str) -> Registered:
         """Imports only the plugin of that name, so a broken one harms no other model."""
@@ -58,10 +61,10 @@ class Registry:
             for entry in installed:
                 if entry.name.lower() == name:
                     self.register(name, entry.load())
-            if name in self._algorithms:
-                return cast(Registered, self._algorithms[name]())
+            if algorithm := self._plugins.get(name) or self._algorithms.get(name):
+                return cast(Registered, algorithm())
         except Exception as error:
             raise EngineConfigError(key, f"cannot load the plugin: {error}") from error
-        known = sorted({*self._algorithms, *installed.names})
+        known = sorted({*self._algorithms, *self._plugins, *installed.names})
         message = f"{name} is not one of {', '.join(known)}{suggestion(name, known)}"
         raise EngineConfigError(key, message)

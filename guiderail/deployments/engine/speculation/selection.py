@@ -1,18 +1,32 @@
 """From a model's `speculative` and `grammar_drafts` settings to vLLM's argument."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from guiderail.deployments.engine.config_error import EngineConfigError
+from guiderail.deployments.engine.speculation.algorithms import BuiltIn, NgramGpu
 from guiderail.deployments.engine.speculation.registry import Registered, Registry
+from guiderail.deployments.engine.vllm_version import has_v1_runner, prefers_v2_runner
 from guiderail.deployments.settings import Device, EngineSettings
 
 # vLLM's rejection sampler asserts this, in the middle of a step.
 _MOST_DRAFTS = 128
-_GRAMMAR_DRAFTS_ALONE = {
+_GRAMMAR_DRAFTS = 8
+_ANY_BATCH = 1 << 20
+# vLLM checks drafts only where some drafter is configured. Our worker never calls this one.
+_NO_DRAFTER_ON_V2 = {"method": "ngram_gpu"}
+_NO_DRAFTER_ON_V1 = {
     "method": "custom_class",
     "model": "guiderail.deployments.engine.core.grammar_drafts.NoProposer",
-    "num_speculative_tokens": 8,
+    "num_speculative_tokens": _GRAMMAR_DRAFTS,
 }
+
+
+class Speculation(NamedTuple):
+    config: dict[str, Any] | None
+    """vLLM's `speculative_config`."""
+    own_drafts: int | None = None
+    """What the drafter makes in a step, where grammar drafts have more room than that."""
+    is_synchronous: bool = False
 
 
 def chosen_algorithm(settings: EngineSettings) -> Registered | None:
@@ -24,17 +38,52 @@ def chosen_algorithm(settings: EngineSettings) -> Registered | None:
     return Registry().find(method)
 
 
-def speculative_config(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
-    if settings.speculative is None and not settings.grammar_drafts:
-        return None
-    if settings.engine.get("logits_processors"):
-        message = "vLLM runs no custom logits processor on a model that speculates"
-        raise EngineConfigError(("engine", "logits_processors"), message)
-    if settings.grammar_drafts:
-        _check_grammar_drafts(settings)
+def speculative_config(
+    settings: EngineSettings, device: Device, *, on_v1: bool = False
+) -> dict[str, Any] | None:
+    return speculation(settings, device, on_v1=on_v1).config
+
+
+def speculation(settings: EngineSettings, device: Device, *, on_v1: bool = False) -> Speculation:
+    """`on_v1` says that vLLM is known to take its V1 runner."""
     algorithm = chosen_algorithm(settings)
-    if algorithm is None:
-        return dict(_GRAMMAR_DRAFTS_ALONE)
+    config = algorithm and _config_of(algorithm, settings, device)
+    if config and config.get("method") == "custom_class":
+        if not has_v1_runner():
+            message = "this plugin's custom_class needs vLLM 0.32: install the extra `gpu`"
+            raise EngineConfigError(("speculative", "method"), message)
+        on_v1 = True
+    on_v1 = on_v1 or not prefers_v2_runner(settings, device)
+    if on_v1 and device == "cpu" and isinstance(algorithm, NgramGpu):
+        raise EngineConfigError(("speculative", "method"), "ngram_gpu needs a GPU")
+    if on_v1 and (config or settings.grammar_drafts) and settings.engine.get("logits_processors"):
+        message = "vLLM's V1 model runner runs no custom logits processor beside speculation"
+        raise EngineConfigError(("engine", "logits_processors"), message)
+    if not settings.grammar_drafts:
+        return Speculation(config)
+    if settings.pipeline_parallel > 1:
+        raise EngineConfigError(("grammar_drafts",), "does not work with pipeline_parallel")
+    if on_v1:
+        if settings.engine.get("async_scheduling"):
+            message = "on vLLM's V1 model runner, grammar_drafts needs each step's tokens first"
+            raise EngineConfigError(("engine", "async_scheduling"), message)
+        return Speculation(config or dict(_NO_DRAFTER_ON_V1), is_synchronous=True)
+    if config is None:
+        return _with_room_for_grammar_drafts(_NO_DRAFTER_ON_V2, 0)
+    if isinstance(algorithm, BuiltIn) and algorithm.can_stop_early:
+        return _with_room_for_grammar_drafts(config, config["num_speculative_tokens"])
+    return Speculation(config)
+
+
+def _with_room_for_grammar_drafts(config: dict[str, Any], own: int) -> Speculation:
+    if own >= _GRAMMAR_DRAFTS:
+        return Speculation(config)
+    # vLLM captures its CUDA graphs for the widths in this schedule, and most steps have this one.
+    usual = {"num_speculative_tokens_per_batch_size": [(1, _ANY_BATCH, own)]}
+    return Speculation(usual | config | {"num_speculative_tokens": _GRAMMAR_DRAFTS}, own)
+
+
+def _config_of(algorithm: Registered, settings: EngineSettings, device: Device) -> dict[str, Any]:
     options = dict(settings.speculative or {})
     _check_combination(algorithm, options.pop("method"), settings, device)
     try:
@@ -47,21 +96,12 @@ def speculative_config(settings: EngineSettings, device: Device) -> dict[str, An
     return config
 
 
-def _check_grammar_drafts(settings: EngineSettings) -> None:
-    if settings.engine.get("async_scheduling"):
-        message = "grammar_drafts needs each step's tokens before it schedules the next"
-        raise EngineConfigError(("engine", "async_scheduling"), message)
-    if settings.pipeline_parallel > 1:
-        raise EngineConfigError(("grammar_drafts",), "does not work with pipeline_parallel")
-
-
 def _check_combination(
     algorithm: Registered, name: str, settings: EngineSettings, device: Device
 ) -> None:
     key = ("speculative", "method")
     if settings.grammar_drafts and not algorithm.supports_grammar_drafts():
-        message = f"needs vLLM's V1 model runner, which does not run {name}"
-        raise EngineConfigError(("grammar_drafts",), message)
+        raise EngineConfigError(("grammar_drafts",), f"does not work with {name}")
     if device == "cpu" and not algorithm.supports_cpu():
         raise EngineConfigError(key, f"{name} needs a GPU")
     if settings.pipeline_parallel > 1 and not algorithm.supports_pipeline_parallel():

@@ -1,0 +1,104 @@
+"""Masks that were not filled equal those that xgrammar fills, along random turns and drafts."""
+
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import xgrammar
+
+from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
+from guiderail.deployments.engine.core.request_masks import GrammarMemory, MaskKit, RequestMasks
+from guiderail.deployments.engine.core.step_masks import StepMasks
+from tests.support.grammars import FAMILIES, Grammar, answer, call_text, chat, tool
+
+TEXT = {"type": "string"}
+MIXED = {
+    "type": "object",
+    "properties": {
+        "text": TEXT,
+        "long": TEXT | {"minLength": 3},
+        "pairs": {"type": "object", "properties": {"a": TEXT, "b": TEXT}, "required": ["a", "b"]},
+        "items": {"type": "array", "items": TEXT, "maxItems": 3},
+    },
+    "required": ["long", "pairs"],
+}
+TURNS = {
+    "tools": chat(tool(MIXED, strict=True), tool(MIXED, "g"), thinking=True),
+    "schema": chat(answer=answer("json_schema", MIXED), thinking=True),
+    "counted": chat(answer=answer("regex", "[a-z ]{3,9}(<[^>]*>){1,2}")),
+}
+
+
+def masks_of(grammar, memory=None):
+    matcher = BoundedMatcher(xgrammar.GrammarMatcher(grammar.compiled), grammar.constraint, set())
+    return RequestMasks(matcher, MaskKit.of(grammar.vocabulary.table), memory or GrammarMemory())
+
+
+def commit(masks, token_ids):
+    masks.note(token_ids)
+    assert all(map(masks.matcher.accept_token, token_ids))
+
+
+def filled_along(grammar, matcher, drafts):
+    rows, taken = [grammar.allowed(matcher)], 0
+    for token_id in drafts:
+        if token_id < 0 or matcher.is_terminated() or not matcher.accept_token(token_id):
+            break
+        taken += 1
+        rows.append(np.ones_like(rows[0]) if matcher.is_terminated() else grammar.allowed(matcher))
+    matcher.rollback(taken)
+    return np.array(rows)
+
+
+def assert_same_masks(grammar, masks, reference, drafts):
+    sent = StepMasks.of(masks.along(drafts)).dense()
+    bits = np.unpackbits(sent.view(np.uint8), axis=1, bitorder="little")
+    assert np.array_equal(bits, filled_along(grammar, reference, drafts))
+
+
+@pytest.mark.parametrize("kind", TURNS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_masks_equal_xgrammars_along_right_and_wrong_drafts(family, kind):
+    grammar, rng, memory = Grammar(family, TURNS[kind]), random.Random(0), GrammarMemory()
+    strays = [-1, *grammar.vocabulary.encode_text('", a <tool_call> é"}')]
+    strays += sorted(grammar.vocabulary.table.control_ids)
+    turns = [turn for _ in range(4) if (turn := grammar.sample(rng))]
+    assert turns
+    for turn in turns:
+        masks, reference = masks_of(grammar, memory), xgrammar.GrammarMatcher(grammar.compiled)
+        while turn:
+            drafts = [right if rng.random() < 0.8 else rng.choice(strays) for right in turn[:6]]
+            assert_same_masks(grammar, masks, reference, drafts)
+            count = rng.randint(1, 4)
+            commit(masks, turn[:count])
+            assert all(map(reference.accept_token, turn[:count]))
+            turn = turn[count:]
+
+
+def test_a_mask_from_after_a_rejected_draft_is_not_kept():
+    """Both strings start at the same byte under the same rule, but end in different ways."""
+    either = [{"prefixItems": [{"const": 1}, TEXT], "items": False}]
+    either.append({"prefixItems": [{"const": 2}, TEXT, TEXT], "minItems": 3})
+    schema = {"anyOf": [one | {"type": "array"} for one in either]}
+    grammar = Grammar("smollm2", chat(answer=answer("json_schema", schema)))
+    drafted, written = (grammar.vocabulary.encode_text(f'[{n}, "ab') for n in (1, 2))
+    masks = masks_of(grammar)
+    assert len(masks.along(drafted)) == len(drafted) + 1
+    commit(masks, written)
+    assert_same_masks(grammar, masks, grammar.after(written), [])
+
+
+@pytest.mark.parametrize("inside", ["reasoning", "a string", "JSON"])
+def test_text_costs_no_fill_and_travels_once(inside):
+    grammar = Grammar("glm", TURNS["tools"])
+    pairs = {"a string": [("text", "Dear§")], "JSON": [("items", ["Dear§"])]}.get(inside)
+    opening = "Hm" + (call_text("glm47", "g", pairs).partition("§")[0] if pairs else "")
+    words = grammar.vocabulary.encode_text(" the tide turns at six")
+    masks = masks_of(grammar)
+    commit(masks, grammar.vocabulary.encode_markup(opening))
+    masks.along([])
+    commit(masks, words)
+    with mock.patch.object(BoundedMatcher, "fill_next_token_bitmask") as fill:
+        sent = StepMasks.of(masks.along(words))
+    assert (fill.call_count, len(sent.distinct), len(sent.index)) == (0, 1, len(words) + 1)
