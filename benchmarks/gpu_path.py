@@ -8,6 +8,7 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -134,7 +135,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--corpus", type=Path, default=SHARED / "corpus")
     parser.add_argument("--k3", type=Path, default=SHARED / "models/kimi-k3", help="its tokenizer")
+    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+
+    def show(row: Row) -> None:
+        print(json.dumps(asdict(row)) if options.json else row.markdown(), flush=True)
 
     def read(name: str) -> list[dict]:
         return [json.loads(line) for line in (options.corpus / name).read_text().splitlines()]
@@ -146,9 +151,9 @@ def main() -> None:
         row for row in read("tools.jsonl") if row["source"].startswith("bfcl") and row["valid"]
     ]
     for row in mask_costs(k3, toolset, options.rounds):
-        print(row.markdown(), flush=True)
+        show(row)
     for name, source in (("Kimi K3", k3), ("GLM-4.7", glm)):
-        print(steps_a_token(name, source, calls).markdown(), flush=True)
+        show(steps_a_token(name, source, calls))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Which rows run on which servers. Each suite starts its own, and stops them."""
 
+import json
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -23,7 +26,7 @@ Results = Iterator[Row | str]
 
 NAMES = (
     *("smollm2", "tiny_glm", "drafts", "unseen_tools"),
-    *("parsing", "growth", "restart", "affinity"),
+    *("parsing", "growth", "restart", "affinity", "gpu_path"),
 )
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 
@@ -87,6 +90,17 @@ class Suites:
         model = {"source": str(tiny_glm()), "replicas": {"min": 3}}
         with self._cluster({"models": {"tiny-glm": model}}) as cluster:
             yield sharing.prefix_affinity(cluster, "tiny-glm", 3)
+
+    def gpu_path(self) -> Results:
+        """In a process of its own, which on a CPU has vLLM 0.35 in front of the installed one."""
+        if not (self.ranks and self.toolsets):
+            yield "Masks and steps a token: not measured, for want of --toolsets and --ranks."
+            return
+        command = [sys.executable, "-m", "benchmarks.gpu_path", "--json", "--k3", self.ranks.parent]
+        if self.device == "cpu":
+            command = [Path(__file__).parents[1] / "scripts/on-gpu-path", "0.35", *command]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        yield from (Row(**json.loads(line)) for line in lines if line.startswith('{"work"'))
 
     def of_config(self, path: Path) -> Results:
         """The rows that have a peer, for each model of a config in turn, on one replica."""

@@ -23,7 +23,7 @@ from guiderail.deployments.engine.vllm_version import has_v1_runner, mask_rows
 from guiderail.deployments.messages import EngineRequest, Prepared
 from guiderail.deployments.settings import EngineSettings
 from guiderail.parsers.sampling import Sampling
-from tests.support.engines import DEVICE
+from tests.support.engines import DEVICE, engine_environment
 from tests.support.model_files import family_of
 
 BLOCK = 32
@@ -178,7 +178,8 @@ def driven_core(source, *, stages=1, blocks=4096, accuracy=0.8, engine=None, **g
     """`accuracy` is the share of the drafter's guesses that are right."""
     arguments = {"max_model_len": 4096, "block_size": BLOCK, "enable_prefix_caching": False}
     settings = EngineSettings(source=str(source), engine=arguments | (engine or {}), **given)
-    config = vllm_config("driven", settings, DEVICE, warm_keys=0)
+    with engine_environment(settings):
+        config = vllm_config("driven", settings, DEVICE, warm_keys=0)
     config.parallel_config.pipeline_parallel_size = stages
     config.cache_config.num_gpu_blocks = blocks
     manager = StructuredOutputManager(config)
