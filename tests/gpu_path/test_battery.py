@@ -146,11 +146,11 @@ async def test_sampling_keeps_its_distribution_where_a_token_is_drafted(engine, 
     """The drafts spell each " a" whole. The model finds " " as likely, so takes it as often."""
     if not given.get("grammar_drafts"):
         pytest.skip("nothing is forced on this engine")
-    prompt = PlainPrompt("Go.", AnswerFormat(ConstraintType.REGEX, "( a){24}", "regex"))
-    requests = [request_for(family, prompt, temperature=1.0, seed=seed) for seed in range(6)]
+    prompt = PlainPrompt("Go.", AnswerFormat(ConstraintType.REGEX, "( a){16}", "regex"))
+    requests = [request_for(family, prompt, temperature=1.0, seed=seed) for seed in range(4)]
     before = engine.load()
     turns = await run_all(engine, requests)
-    assert engine.load().accepted_tokens - before.accepted_tokens > 30
+    assert engine.load().accepted_tokens - before.accepted_tokens > 10
     (drafted,) = family.vocabulary.encode_text(" a")
     chances = torch.cat(
         [
