@@ -26,9 +26,9 @@ _MOST_CPU_CACHE = 4 << 30
 
 
 def vllm_arguments(
-    settings: EngineSettings, device: Device, *, on_v1: bool = False
+    settings: EngineSettings, device: Device, *, on_v1: bool = False, **overrides: Any
 ) -> AsyncEngineArgs:
-    arguments = engine_arguments(settings, device, on_v1=on_v1) | file_arguments(settings, device)
+    arguments = engine_arguments(settings, device, on_v1=on_v1) | overrides
     # vLLM's command line turns JSON into its config classes; its argument class does so for few.
     for field in dataclasses.fields(AsyncEngineArgs):
         kinds = get_args(field.type) or (field.type,)
@@ -66,7 +66,7 @@ def start_vllm(
 def vllm_config(
     model: str, settings: EngineSettings, device: Device, warm_keys: int, *, on_v1: bool = False
 ) -> VllmConfig:
-    arguments = vllm_arguments(settings, device, on_v1=on_v1)
+    arguments = vllm_arguments(settings, device, on_v1=on_v1, **file_arguments(settings, device))
     arguments.served_model_name = arguments.served_model_name or model
     drafting = speculation(settings, device, on_v1=on_v1)
     setup = CoreSetup(
