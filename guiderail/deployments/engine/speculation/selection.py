@@ -47,7 +47,7 @@ def speculative_config(
 def speculation(settings: EngineSettings, device: Device, *, on_v1: bool = False) -> Speculation:
     """`on_v1` says that vLLM is known to take its V1 runner."""
     algorithm = chosen_algorithm(settings)
-    config = algorithm and _config_of(algorithm, settings, device)
+    config = _config_of(algorithm, settings, device) if algorithm else None
     if config and config.get("method") == "custom_class":
         if not has_v1_runner():
             message = "this plugin's custom_class needs vLLM 0.32: install the extra `gpu`"
