@@ -15,7 +15,15 @@ STARTERS = re.compile(r"\b(running_cluster|launched|running_engine|placement_pro
 # A new process, or vLLM in this one, takes seconds to import. These count in a test's own code and
 # in that of its fixtures.
 COSTLY_NAMES = {"subprocess", "create_subprocess_exec", "Workers", "engine_environment"}
-LENGTHY_FILES = {"test_round_trip", "test_commands", "test_service_and_client", "test_huge"}
+LENGTHY_FILES = {
+    "test_round_trip",
+    "test_commands",
+    "test_service_and_client",
+    "test_huge",
+    "test_model_files",
+    "test_check",
+    "test_limits",
+}
 
 
 def pytest_configure(config):
