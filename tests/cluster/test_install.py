@@ -1,4 +1,4 @@
-"""Installs outside the checkout, by the commands in docs/install.md. Each takes gigabytes."""
+"""Installs outside the checkout, by the commands in docs/first-run.md. Each takes gigabytes."""
 
 import os
 import shutil
