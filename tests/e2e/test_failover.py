@@ -144,9 +144,9 @@ def test_losing_a_front_replica_fails_no_request(cluster, deployment):
 
 
 def test_requests_and_health_need_no_controller(cluster):
-    [controller] = [
-        p for p in cluster.processes() if "ray::ServeController" in "".join(p.cmdline())
-    ]
+    ours = cluster.processes()
+    named = (p for p in psutil.process_iter(["cmdline"]) if p in ours and p.info["cmdline"])
+    [controller] = [p for p in named if p.info["cmdline"][0].startswith("ray::ServeController")]
     controller.send_signal(signal.SIGSTOP)
     try:
         with steady_traffic(cluster, lambda: body("assistant", str(time.time()))) as answered:
@@ -203,10 +203,7 @@ def test_a_request_that_kills_engines_does_not_take_a_pool_of_two_down(cluster):
         config["models"]["fragile"]["spare_replica"] = False
         cluster.apply(config)
         wait_until(both_up)
-        before = engines(cluster, "fragile")
         assert post(cluster, in_mid_stream).json()["error"]["code"] == "engines_lost"
-        assert not [
-            one for one in filter(is_up, loads(cluster, "fragile")) if one["replica"] in before
-        ]
+        assert not any(map(is_up, loads(cluster, "fragile")))
     finally:
         cluster.apply(original)
