@@ -14,6 +14,8 @@ from tests.support.model_files import family_of
 from tests.support.shared import shared_path
 from tests.support.traffic import Stream, answer, body, loads, wait_until
 
+pytestmark = pytest.mark.slow
+
 VIEW = {"command": "view", "path": "/repo"}
 CREATE = {"command": "create", "path": "/repo/tides.txt", "file_text": "High water at six. " * 4}
 
