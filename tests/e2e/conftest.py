@@ -52,3 +52,10 @@ def without_smollm2(cluster):
 def room_for_more_engines(request):
     if request.path.stem in WITHOUT_SMOLLM2:
         request.getfixturevalue("without_smollm2")
+
+
+@pytest.fixture(autouse=True)
+def room_for_a_reload(request):
+    """A reload runs two copies of a model. That test comes after those that use SmolLM2."""
+    if request.path.stem == "test_apply" and "reloads" in request.function.__name__:
+        request.getfixturevalue("without_smollm2")
