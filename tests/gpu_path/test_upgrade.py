@@ -10,6 +10,7 @@ from tests.support.engines import DEVICE
 from tests.support.redis_server import RedisServer
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     DEVICE == "gpu" or version("xgrammar") == "0.2.8", reason="needs both releases of xgrammar"
 )
