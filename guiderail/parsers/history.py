@@ -55,13 +55,15 @@ def newest_from_user(messages: Sequence[Message]) -> int | None:
 def with_unreadable_images_noted(conversation: Conversation, *, takes_images: bool) -> Conversation:
     messages, left_out = list(conversation.messages), conversation.left_out
     newest = newest_from_user(messages) if conversation.refusable else None
+
+    def unreadable(part: str | Image) -> bool:
+        return isinstance(part, Image) and not (takes_images and _decodes(part.data))
+
     for index, message in enumerate(messages):
-        for place, part in enumerate(message.content if index != newest else ()):
-            if isinstance(part, Image) and not (takes_images and _decodes(part.data)):
-                content = list(messages[index].content)
-                content[place] = note("image")
-                messages[index] = replace(message, content=tuple(content))
-                left_out += () if "image" in left_out else ("image",)
+        if index != newest and any(map(unreadable, message.content)):
+            content = tuple(note("image") if unreadable(part) else part for part in message.content)
+            messages[index] = replace(message, content=content)
+            left_out += () if "image" in left_out else ("image",)
     return replace(conversation, messages=tuple(messages), left_out=left_out)
 
 

@@ -63,30 +63,32 @@ def with_tools_loaded(
     withdrawn: set[str] = set()
     placed: list[Message] = []
     for _, run in groupby(messages, key=lambda message: message.role == "tool" or id(message)):
-        loaded: list[Tool] = []
+        loaded: dict[str, Tool] = {}
         for message in run:
-            for change in message.content:
-                if not isinstance(change, ToolChange):
-                    continue
+            changes = [part for part in message.content if isinstance(part, ToolChange)]
+            for change in changes:
                 if not change.loads:
                     withdrawn.update([change.name] if change.name else known)
                 elif change.name in known:
-                    loaded.append(known[change.name])
+                    loaded[change.name] = known[change.name]
             if message.tools:
-                known |= {tool.name: tool for tool in message.tools}
-                loaded += message.tools
+                declared = {tool.name: tool for tool in message.tools}
+                known |= declared
+                limits.enforce(len(known), limits.TOOLS, "tools", "tools")
                 if message.role == "system":
                     shown.update(tool.declaration for tool in message.tools)
-                    withdrawn -= {tool.name for tool in message.tools}
+                    withdrawn -= declared.keys()
                 else:
+                    loaded |= declared
                     message = replace(message, tools=())
-            if message.role != "system" or message.tools or any(message.content) or not loaded:
+            if not (changes and message.role == "system" and not any(message.content)):
                 placed.append(message)
-        latest = {tool.name: tool for tool in loaded}.values()
-        if fresh := [t for t in latest if t.declaration not in shown or t.name in withdrawn]:
+        if restored := sorted(withdrawn & loaded.keys()):
+            withdrawn -= loaded.keys()
+            placed.append(Message("system", (f"Available again: {', '.join(restored)}.",)))
+        if fresh := tuple(tool for tool in loaded.values() if tool.declaration not in shown):
             shown.update(tool.declaration for tool in fresh)
-            withdrawn -= {tool.name for tool in fresh}
-            placed.append(Message("system", tools=tuple(fresh)))
+            placed.append(Message("system", tools=fresh))
     return placed, withdrawn
 
 

@@ -17,6 +17,9 @@ MAX_CHARACTERS = 100_000
 MAX_POSITIONS = 20_000
 """Characters and names in a grammar, with each counted repeat written out."""
 
+# A class as wide as `.` costs the compiler a walk of the vocabulary. A regex, which may be
+# loosened, gets about as many of them as the strings of a schema do.
+_POSITIONS_A_WALK = 150
 _COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _LETTERS = [code for code in range(0x2000) if chr(code).swapcase() != chr(code)]
 # Lark's own versions lean on lookbehind and laziness, which no context-free rule has.
@@ -36,7 +39,7 @@ def input_rules(rules: Rules, syntax: str, definition: str, spell: Spelling) -> 
     """An expression for the whole input, each of its characters written by `spell`."""
     if len(definition) > MAX_CHARACTERS:
         raise GrammarError(f"it is longer than {MAX_CHARACTERS:,} characters")
-    writer = _Writer(rules, spell)
+    writer = _Writer(rules, spell, _POSITIONS_A_WALK if syntax == "regex" else 0)
     try:
         return writer.regex(definition) if syntax == "regex" else writer.lark(definition)
     except (LarkError, SyntaxError) as error:
@@ -66,7 +69,8 @@ def _name(node: Any) -> str:
 
 
 class _Writer:
-    def __init__(self, rules: Rules, spell: Spelling) -> None:
+    def __init__(self, rules: Rules, spell: Spelling, positions_a_walk: int) -> None:
+        self._positions_a_walk = positions_a_walk
         self._rules = rules
         self._spell = spell
         self._positions = 0.0
@@ -208,9 +212,9 @@ class _Writer:
         return f"({body}){{{least}}}({body})*" if least > 1 else f"({body}){'*+'[least]}"
 
     def _character(self, operator: Any, argument: Any, flags: int) -> str:
-        self._count(1)
         any_at_all = operator.name == "ANY" and flags & re.DOTALL
         characters = ANY_CHARACTER if any_at_all else characters_of(operator, argument)
+        self._count(1 + characters.cost() * self._positions_a_walk)
         if flags & re.IGNORECASE:
             self._count(10)
             negated = "\U0010ffff" in characters

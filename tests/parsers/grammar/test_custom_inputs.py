@@ -8,6 +8,7 @@ from lark import Lark
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.tools import custom_tool
 from guiderail.parsers.schema.input_grammars import MAX_CHARACTERS
+from guiderail.parsers.schema.validation import call_misfit
 from tests.support.grammars import FAMILIES, Grammar, chat, family
 from tests.support.turns import read_turn
 
@@ -97,5 +98,7 @@ def test_a_lark_grammar_that_cannot_be_enforced_is_refused_with_the_reason(defin
     assert refused.value.param == "tools[0].format"
 
 
-def test_a_regex_that_cannot_be_enforced_is_left_to_validation():
-    assert Grammar("glm", chat(bound(r"(a)\1", "regex"))).accepts_call({"input": "b"})
+@pytest.mark.parametrize("regex", [r"(a)\1", "a.{0,500}"])
+def test_a_regex_that_is_inexpressible_or_costly_is_left_to_validation(regex):
+    assert Grammar("glm", chat(bound(regex, "regex"))).constraint.spec.count("{0,500}") == 0
+    assert call_misfit(bound(regex, "regex"), 0, '{"input": "b"}')

@@ -148,8 +148,7 @@ class _ToolChoice(msgspec.Struct):
 def decode_chat(body: Json) -> Decoded:
     count_messages(body, "messages")
     request = read_body(body, ChatRequest, UNSUPPORTED)
-    left_out = [] if request.web_search_options is None else ["tool:web_search"]
-    tools = _Tools(left_out)
+    tools = _Tools([] if request.web_search_options is None else ["tool:web_search"])
     messages = [
         _message(message, f"messages[{index}]", tools)
         for index, message in enumerate(request.messages)
@@ -200,11 +199,12 @@ def _message(sent: ChatMessage, param: str, tools: "_Tools") -> Message:
     content: list[str] = []
     thoughts: list[ChatPart] = []
     parts, path = first_set(sent.content, sent.refusal), f"{param}.content"
-    if role == "tool" or not isinstance(parts, list):
-        if role != "tool" and not isinstance(parts, str | None):
-            raise invalid(path, "must be a string or a list of parts")
+    if role == "tool":
         content += result_parts(parts, path) if parts != "" else ()
-    else:
+    elif parts and not isinstance(parts, str | list):
+        raise invalid(path, "must be a string or a list of parts")
+    elif parts:
+        parts = [parts] if isinstance(parts, str) else parts
         for index, part in enumerate(read(parts, list[str | ChatPart], path)):
             if not isinstance(part, str) and part.type in _THOUGHTS and role == "assistant":
                 thoughts.append(part)

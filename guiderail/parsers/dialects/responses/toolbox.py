@@ -102,6 +102,7 @@ class Toolbox:
     def __init__(self) -> None:
         self._declared: dict[str, Declared] = {}
         self._left_out: list[str] = []
+        self._names_chosen = 0
         self._by_other_name: defaultdict[str, set[str]] = defaultdict(set)
         self._by_namespace: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -188,7 +189,11 @@ class Toolbox:
 
     def _all_chosen(self, entries: list[ResponsesToolChoice]) -> tuple[str, ...]:
         limits.enforce(len(entries), limits.TOOLS, "tools", "tool_choice.tools")
-        return tuple(sorted(set().union(*map(self._chosen, entries))))
+        names = tuple(sorted(set().union(*map(self._chosen, entries))))
+        # One short entry may stand for all the tools of a namespace.
+        self._names_chosen += len(names)
+        limits.enforce(self._names_chosen, limits.MESSAGES, "changes to the tools", "input")
+        return names
 
     def _chosen(self, entry: ResponsesToolChoice) -> set[str]:
         """A bare name may stand for a tool in a namespace, and a namespace for all its tools."""

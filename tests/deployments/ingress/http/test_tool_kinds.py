@@ -269,3 +269,13 @@ async def test_tools_and_settings_change_from_a_point_in_the_history(api, model)
     replacing = update(tools={"replace": [{"definition": tide}]}, text={"format": {"schema": {}}})
     await shown(api, api.responses(model=model, tools=[LOOK], input=[*HELLO, replacing]))
     assert (callable_names(api), api.pipeline.conversation.answer.spec) == (["tide"], "{}")
+
+
+async def test_changes_to_the_tools_cannot_multiply_a_requests_size(api):
+    group = {"type": "namespace", "name": "sea"}
+    tools = [group | {"tools": [TIDE | {"name": f"t{number}"} for number in range(1000)]}]
+    changes = [{"remove": [group]}, {"add": [{"reference": group}]}]
+    items = [{"type": "configuration_update", "tools": change} for change in changes]
+    text = await shown(api, api.responses(tools=tools, input=HELLO + items))
+    assert text.count("High water.") == 1000
+    assert refusal(await api.responses(tools=tools, input=HELLO + items * 26)) == "input"
