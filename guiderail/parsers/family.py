@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from guiderail.grammar_cache.constraint import Constraint
+from guiderail.parsers.checkpoint.chat_template import ChatTemplate, Json, declared_tools
 from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.events import Event
+from guiderail.parsers.history import with_unreadable_images_noted
 
 GrammarLevel = Literal["full", "names", "off"]
 """How much of a call is constrained: all of its schema, the tool's name and the form, or none."""
@@ -73,3 +75,22 @@ class Family(ABC):
 
     @abstractmethod
     def parser(self, conversation: Conversation) -> OutputParser: ...
+
+
+class TemplateFamily(Family):
+    """A text-only family whose prompt is the checkpoint's own template."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._template = ChatTemplate(checkpoint)
+
+    def thinks(self, conversation: Conversation) -> bool:
+        return self._template.thinks(conversation)
+
+    def prompt(self, conversation: Conversation) -> Prompt:
+        conversation = with_unreadable_images_noted(conversation, takes_images=False)
+        rendered = self._template.render(conversation, *self._messages_and_tools(conversation))
+        return Prompt(self._template.encode(rendered), left_out=conversation.left_out)
+
+    def _messages_and_tools(self, conversation: Conversation) -> tuple[list[Json], list[Json]]:
+        return self._template.messages(conversation), declared_tools(conversation)

@@ -4,32 +4,25 @@ from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.chatml.grammar import turn_constraint
 from guiderail.parsers.chatml.output import ChatMLParser
 from guiderail.parsers.chatml.prompt import ToolsAsText, writes_tools
-from guiderail.parsers.checkpoint.chat_template import ChatTemplate, declared_tools
+from guiderail.parsers.checkpoint.chat_template import Json
 from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.conversation import Conversation
-from guiderail.parsers.family import Family, GrammarLevel, OutputParser, Prompt
-from guiderail.parsers.history import with_unreadable_images_noted
+from guiderail.parsers.family import GrammarLevel, OutputParser, TemplateFamily
 
 
-class ChatML(Family):
+class ChatML(TemplateFamily):
     name = "chatml"
     markers = ("<|im_start|>", "<|im_end|>")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self._template = ChatTemplate(checkpoint)
         self._tools_as_text = None if writes_tools(self._template) else ToolsAsText(self._template)
 
-    def thinks(self, conversation: Conversation) -> bool:
-        return self._template.thinks(conversation)
-
-    def prompt(self, conversation: Conversation) -> Prompt:
-        conversation = with_unreadable_images_noted(conversation, takes_images=False)
-        messages, tools = self._template.messages(conversation), declared_tools(conversation)
+    def _messages_and_tools(self, conversation: Conversation) -> tuple[list[Json], list[Json]]:
+        messages, tools = super()._messages_and_tools(conversation)
         if self._tools_as_text:
-            messages, tools = self._tools_as_text.rewrite(messages, tools), []
-        rendered = self._template.render(conversation, messages, tools)
-        return Prompt(self._template.encode(rendered), left_out=conversation.left_out)
+            return self._tools_as_text.rewrite(messages, tools), []
+        return messages, tools
 
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
         thinking = self.thinks(conversation)

@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 import msgspec
 
+from guiderail.parsers import history
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.dialects.answer_format import GenerationOptions
 from guiderail.parsers.dialects.client_json import Json, json_text
 from guiderail.parsers.dialects.fields import first_set, invalid, quoted, read, unsupported
 from guiderail.parsers.dialects.sampling_fields import INT32_MAX
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", *history.EFFORTS)
 
 _SWITCH = {
     "enabled": True,
