@@ -139,3 +139,36 @@ def test_a_completion_goes_on_from_text_or_its_token_ids_alike(post):
 def test_an_id_outside_the_vocabulary_is_refused(http, path, field, param):
     response = http.post(path, json={"model": "tiny-glm", field: [1, 10**9]})
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_an_echo_scores_a_prompt_as_the_engine_scored_it_when_it_wrote_it(post):
+    shared = {"model": "tiny-glm", "logprobs": 1, "temperature": 0, "return_token_ids": True}
+    (wrote,) = post("/v1/completions", prompt="High tide", max_tokens=3, **shared)["choices"]
+    ids = wrote["prompt_token_ids"] + wrote["token_ids"]
+    (echo,) = post("/v1/completions", prompt=ids, echo=True, max_tokens=0, **shared)["choices"]
+    first, *scores = echo["logprobs"]["token_logprobs"]
+    assert (first, len(scores)) == (None, len(ids) - 1)
+    written = wrote["logprobs"]["token_logprobs"]
+    assert scores[-len(written) :] == pytest.approx(written, abs=0.1)
+
+
+def test_only_the_same_salt_shares_a_prefix_cache(post):
+    def cached(salt):
+        messages = [{"role": "user", "content": "The salt keeps it apart. " * 150}]
+        body = {"model": "tiny-k3", "messages": messages, "max_tokens": 1, "cache_salt": salt}
+        return post("/v1/chat/completions", **body)["usage"]["prompt_tokens_details"][
+            "cached_tokens"
+        ]
+
+    assert [cached(salt) > 0 for salt in "aab"] == [False, True, False]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_custom_tools_lark_grammar_binds_random_weights(post, model):
+    grammar = {"syntax": "lark", "definition": 'start: QUAY "-" /[1-9]/~2\nQUAY: "north" | "south"'}
+    tool = {"type": "custom", "name": "berth", "format": {"type": "grammar", **grammar}}
+    body = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    body |= {"messages": QUESTION, "reasoning_effort": "none", "max_tokens": 200}
+    (choice,) = post("/v1/chat/completions", model=model, **body)["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    assert re.fullmatch("(north|south)-[1-9]{2}", call["custom"]["input"])

@@ -69,10 +69,14 @@ class ReplayedRun:
         first = generation.prompts[0]
         self.left_out = family.prompt(first).left_out if isinstance(first, Conversation) else ()
         self._pipeline = pipeline
-        self._prompt_tokens = sum(len(_token_ids(family, p)) for p in generation.prompts)
+        prompts = [_token_ids(family, prompt) for prompt in generation.prompts]
+        self._prompt_tokens = sum(map(len, prompts))
+        scored = () if generation.sampling.prompt_logprobs is None else prompts[0][1:]
         self._choices = [
-            Choice(family, prompt, generation.stop)
-            for prompt in generation.prompts
+            Choice(
+                family, prompt, generation.stop, prompt_ids=ids if generation.with_tokens else None
+            )
+            for prompt, ids in zip(generation.prompts, prompts, strict=True)
             for _ in range(generation.n)
         ]
         token_ids = family.vocabulary.encode_markup(pipeline.output)
@@ -86,6 +90,7 @@ class ReplayedRun:
                 logprobs=None
                 if top is None
                 else [TokenLogprobs(-0.5, ((token, -0.5),) * min(top, 1)) for token in group],
+                prompt_logprobs=[TokenLogprobs(-1.5, ((token, -1.5),)) for token in scored],
             )
             for start in range(0, len(token_ids), size)
         ]

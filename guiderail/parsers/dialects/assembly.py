@@ -102,6 +102,7 @@ def turn(
         thinking_budget=thinking.budget,
         user=options.user or user,
         prompt_param=prompt_param,
+        with_tokens=bool(options.return_token_ids),
         cache_key=_shortened(options.prompt_cache_key),
     )
 

@@ -85,8 +85,8 @@ class ChunkEncoder(Encoder):
         for index, events in steps:
             self._folded[index].add(events)
 
-    def _chunk(self, choice: Any) -> bytes:
-        chunk = {**self._head, "choices": [choice]}
+    def _chunk(self, choice: Any, **fields: Any) -> bytes:
+        chunk = {**self._head, "choices": [choice], **fields}
         if self._usage_throughout:
             chunk["usage"] = self._usage()
         return data_frame(chunk)

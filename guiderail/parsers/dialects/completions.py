@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -31,7 +31,6 @@ from guiderail.parsers.dialects.fields import (
     invalid,
     read,
     read_body,
-    unsupported,
 )
 from guiderail.parsers.dialects.generation import Finish, Generation, Logprob, Step
 from guiderail.parsers.dialects.sampling_fields import INT32_MAX, settle
@@ -53,8 +52,8 @@ class CompletionRequest(GenerationOptions, kw_only=True):
 
 class CompletionLogprobs(TypedDict):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -63,6 +62,8 @@ class CompletionChoice(FinishDetails):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
+    prompt_token_ids: NotRequired[list[int]]
+    token_ids: NotRequired[list[int]]
 
 
 class Completion(CompletionHead):
@@ -72,6 +73,10 @@ class Completion(CompletionHead):
 
 def decode_completion(body: Json) -> Decoded:
     request = read_body(body, CompletionRequest, UNSUPPORTED)
+    # An engine must sample a token to score a prompt. It is not shown.
+    prompt_only = bool(request.echo) and request.max_tokens == 0
+    if prompt_only:
+        request.max_tokens = 1
     sampling, stop = settle(request)
     answer = answer_format(request, {})
     if answer and sampling.ignore_eos:
@@ -82,8 +87,9 @@ def decode_completion(body: Json) -> Decoded:
     n = request.n or 1
     contents = _prompt_contents(request.prompt, n)
     echoes = [content if request.echo and isinstance(content, str) else "" for content in contents]
-    if request.echo and (sampling.logprobs is not None or not all(echoes)):
-        raise unsupported("echo", "echoing token ids, or the logprobs of a prompt,")
+    echoes_tokens = bool(request.echo) and (sampling.logprobs is not None or not all(echoes))
+    if echoes_tokens:
+        sampling = msgspec.structs.replace(sampling, prompt_logprobs=sampling.logprobs)
     generation = Generation(
         model=request.model,
         prompts=tuple(PlainPrompt(content, answer) for content in contents),
@@ -92,12 +98,15 @@ def decode_completion(body: Json) -> Decoded:
         stop=stop,
         user=request.user,
         prompt_param="prompt",
+        with_tokens=echoes_tokens or bool(request.return_token_ids),
     )
     encoder = partial(
         CompletionEncoder,
         options=request.stream_options,
-        echoes=[echo for echo in echoes for _ in range(n)],
+        echoes=[None if echoes_tokens else echo for echo in echoes for _ in range(n)],
         logprobs=sampling.logprobs is not None,
+        token_ids=bool(request.return_token_ids),
+        prompt_only=prompt_only,
     )
     return Decoded(generation, bool(request.stream), encoder)
 
@@ -122,17 +131,26 @@ class CompletionEncoder(ChunkEncoder):
     chunk_object = "text_completion"
 
     def __init__(
-        self, source: Source, *, options: StreamOptions | None, echoes: list[str], logprobs: bool
+        self,
+        source: Source,
+        *,
+        options: StreamOptions | None,
+        echoes: Sequence[str | None],
+        logprobs: bool,
+        token_ids: bool = False,
+        prompt_only: bool = False,
     ) -> None:
-        """`echoes` has the text that each choice starts with."""
+        """`echoes` has the text that each choice starts with, or None for its prompt's tokens."""
         super().__init__(source, options)
         self._echoes = echoes
         self._logprobs = logprobs
+        self._token_ids = token_ids
+        self._prompt_only = prompt_only
         self._offsets: Counter[int] = Counter()
 
     def opening(self) -> bytes:
         return b"".join(
-            self._chunk(self._choice(index, echo, [], None))
+            self._chunk(self._choice(index, FoldedChoice(), echo))
             for index, echo in enumerate(self._echoes)
             if echo
         )
@@ -141,44 +159,61 @@ class CompletionEncoder(ChunkEncoder):
         index, events = step
         piece = FoldedChoice()
         piece.add(events)
-        if not (piece.text or piece.logprobs or piece.finish):
+        if not (piece.text or piece.logprobs or piece.finish or piece.token_ids):
             return b""
-        return self._chunk(self._choice(index, "".join(piece.text), piece.logprobs, piece.finish))
+        return self._chunk(self._choice(index, piece, ""))
 
     def whole(self) -> Completion:
-        choices = []
-        for index, echo in enumerate(self._echoes):
-            folded = self._folded[index]
-            text = echo + "".join(folded.text)
-            choices.append(self._choice(index, text, folded.logprobs, folded.finish))
+        choices = [
+            self._choice(index, self._folded[index], echo or "")
+            for index, echo in enumerate(self._echoes)
+        ]
         return {**self._head, "choices": choices, "usage": self._usage()}
 
-    def _choice(
-        self, index: int, text: str, logprobs: Sequence[Logprob], finish: Finish | None
-    ) -> CompletionChoice:
+    def _choice(self, index: int, piece: FoldedChoice, echo: str) -> CompletionChoice:
+        if self._prompt_only:
+            piece = FoldedChoice(prompt=piece.prompt, finish=piece.finish and Finish("length"))
+        unscored, logprobs = list[bytes](), piece.logprobs
+        if piece.prompt and self._echoes[index] is None:
+            echo = b"".join(piece.prompt.spellings).decode(errors="replace")
+            unscored, logprobs = [piece.prompt.spellings[0]], [*piece.prompt.logprobs, *logprobs]
         choice: CompletionChoice = {
             "index": index,
-            "text": text,
-            "logprobs": self._logprobs_of(index, logprobs) if self._logprobs else None,
+            "text": echo + "".join(piece.text),
+            "logprobs": self._logprobs_of(index, unscored, logprobs) if self._logprobs else None,
             "finish_reason": None,
         }
-        if finish is None:
+        if self._token_ids:
+            choice["token_ids"] = piece.token_ids
+            if piece.prompt:
+                choice["prompt_token_ids"] = list(piece.prompt.token_ids)
+        if piece.finish is None:
             return choice
-        choice["finish_reason"] = "length" if finish.reason == "length" else "stop"
-        return {**choice, **finish_details(finish)}
+        choice["finish_reason"] = "length" if piece.finish.reason == "length" else "stop"
+        return {**choice, **finish_details(piece.finish)}
 
-    def _logprobs_of(self, index: int, logprobs: Sequence[Logprob]) -> CompletionLogprobs:
-        tokens = [entry.token.decode(errors="replace") for entry in logprobs]
+    def _logprobs_of(
+        self, index: int, unscored: list[bytes], logprobs: Sequence[Logprob]
+    ) -> CompletionLogprobs:
+        """A prompt's first token is `unscored`, as nothing came before it."""
+        spellings = (*unscored, *(entry.token for entry in logprobs))
+        tokens = [spelling.decode(errors="replace") for spelling in spellings]
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
+        nothing = [None] * len(unscored)
         return {
             "tokens": tokens,
-            "token_logprobs": [entry.logprob for entry in logprobs],
-            "top_logprobs": [
-                {token.decode(errors="replace"): logprob for token, logprob in entry.top}
-                for entry in logprobs
-            ],
+            "token_logprobs": [*nothing, *(entry.logprob for entry in logprobs)],
+            "top_logprobs": [*nothing, *map(_by_text, logprobs)],
             "text_offset": offsets,
         }
+
+
+def _by_text(entry: Logprob) -> dict[str, float]:
+    """Parts of characters all read alike, and the likeliest of them stands."""
+    top: dict[str, float] = {}
+    for token, logprob in entry.top:
+        top.setdefault(token.decode(errors="replace"), logprob)
+    return top

@@ -16,7 +16,9 @@ from guiderail.parsers.dialects.generation import (
     Logprob,
     Logprobs,
     P,
+    PromptTokens,
     Step,
+    TokenIds,
     Usage,
 )
 from guiderail.parsers.events import CallArguments, CallEnd, CallStart, Reasoning, Text
@@ -88,6 +90,8 @@ class FoldedChoice:
     calls: dict[int, FoldedCall] = field(default_factory=dict)
     logprobs: list[Logprob] = field(default_factory=list)
     finish: Finish | None = None
+    prompt: PromptTokens | None = None
+    token_ids: list[int] = field(default_factory=list)
 
     def add(self, events: Iterable[ChoiceEvent]) -> None:
         for event in events:
@@ -102,6 +106,10 @@ class FoldedChoice:
                     self.calls[index] = FoldedCall(call_id, name)
                 case Logprobs(tokens):
                     self.logprobs += tokens
+                case TokenIds(token_ids):
+                    self.token_ids += token_ids
+                case PromptTokens():
+                    self.prompt = event
                 case Finish():
                     self.finish = event
                 case CallEnd(index):

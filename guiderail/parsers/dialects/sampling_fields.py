@@ -33,10 +33,8 @@ UNSUPPORTED: Neutral = {
     "no_stop_trim": (False,),
     "stop_regex": ("", []),
     "truncate_prompt_tokens": (),
-    "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "lora_path": ("",),
-    "cache_salt": ("",),
     "extra_key": ("",),
     "sampling_params": ({},),
     "session_params": ({},),
@@ -85,6 +83,8 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     custom_params: dict[str, Any] | None = None
     vllm_xargs: dict[str, Any] | None = None
     do_sample: bool | None = None
+    cache_salt: str | None = None
+    return_token_ids: bool | None = None
 
 
 Options = TypeVar("Options", bound=SamplingOptions)
@@ -158,6 +158,9 @@ def verify(options: SamplingOptions) -> None:
     limits.enforce(len(stop_ids), limits.STOP_TOKEN_IDS, "ids", "stop_token_ids")
     if not all(0 <= token_id <= INT32_MAX for token_id in stop_ids):
         raise invalid("stop_token_ids", "must hold token ids")
+    limits.enforce(
+        len(options.cache_salt or ""), limits.NAME_CHARACTERS, "characters", "cache_salt"
+    )
     for name in ("custom_params", "vllm_xargs"):
         _verify_custom_params(getattr(options, name) or {}, name)
 
@@ -183,6 +186,7 @@ def settle(sent: SamplingOptions) -> tuple[Sampling, tuple[str, ...]]:
         ignore_eos=bool(options.ignore_eos),
         stop_token_ids=tuple(options.stop_token_ids or ()),
         custom_params=(options.vllm_xargs or {}) | (options.custom_params or {}) or None,
+        cache_salt=options.cache_salt or None,
     )
     return sampling, (*(options.stop or ()), *(options.stop_sequences or ()))
 

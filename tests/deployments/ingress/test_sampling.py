@@ -114,9 +114,11 @@ def test_every_engine_value_can_be_set_by_a_client():
         ignore_eos=True,
         stop_token_ids=[1],
         custom_params={"a": 1},
+        cache_salt="a",
         stop=["", "end"],
     )
-    assert all(msgspec.structs.astuple(sampling))
+    unset = [name for name, value in msgspec.structs.asdict(sampling).items() if not value]
+    assert unset == ["prompt_logprobs"]  # A completion sets it with `echo`.
     assert stop == ("end",)
 
 

@@ -44,6 +44,7 @@ from guiderail.parsers.dialects.tools import (
 
 UNSUPPORTED: Neutral = {
     **UNSUPPORTED_IN_TURN,
+    "return_token_ids": (False,),
     "thread": (),
     "compaction": (),
     "resumption": ({"type": "disabled"},),

@@ -169,6 +169,7 @@ def decode_chat(body: Json) -> Decoded:
         logprobs=generation.sampling.logprobs is not None,
         reasoning=not hidden,
         function_call=old_form,
+        with_tokens=generation.with_tokens,
         custom_tools=frozenset(tools.custom),
     )
     return Decoded(generation, bool(request.stream), encoder)

@@ -21,12 +21,21 @@ from guiderail.parsers.dialects.encoding import (
     to_json,
     token_logprobs,
 )
-from guiderail.parsers.dialects.generation import ChoiceEvent, Finish, Logprob, Logprobs, Step
+from guiderail.parsers.dialects.generation import (
+    ChoiceEvent,
+    Finish,
+    Logprob,
+    Logprobs,
+    PromptTokens,
+    Step,
+    TokenIds,
+)
 from guiderail.parsers.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 
 _Piece = Text | Reasoning | CallArguments
 _PIECES = (Text, Reasoning, CallArguments)
 _HOLE = "\0"
+_OPENING = {"role": "assistant", "content": ""}
 
 
 class FunctionCall(TypedDict):
@@ -66,14 +75,22 @@ class ChatLogprobs(TypedDict):
     refusal: list[TokenLogprob]
 
 
-class ChatChoice(FinishDetails):
+class _OutputIds(TypedDict, total=False):
+    token_ids: list[int]
+
+
+class _PromptIds(TypedDict, total=False):
+    prompt_token_ids: list[int]
+
+
+class ChatChoice(FinishDetails, _OutputIds):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
 
 
-class ChatCompletion(CompletionHead):
+class ChatCompletion(CompletionHead, _PromptIds):
     choices: list[ChatChoice]
     usage: CompletionUsage
 
@@ -92,6 +109,7 @@ class ChatEncoder(ChunkEncoder):
         reasoning: bool = True,
         function_call: bool = False,
         custom_tools: frozenset[str] = frozenset(),
+        with_tokens: bool = False,
     ) -> None:
         """With `function_call`, a call goes out in the form that came before `tool_calls`."""
         super().__init__(source, options)
@@ -100,13 +118,15 @@ class ChatEncoder(ChunkEncoder):
         self._reasoning = reasoning
         self._function_call = function_call
         self._custom_tools = custom_tools
+        self._with_tokens = with_tokens
         self._custom_inputs: dict[tuple[int, int], CustomInput] = {}
         self._moulded = reasoning and not self._usage_throughout
         self._moulds: dict[tuple[int, type, int], list[bytes]] = {}
 
     def opening(self) -> bytes:
-        delta = {"role": "assistant", "content": ""}
-        return b"".join(self._chunk(_choice(index, delta)) for index in range(self._choices))
+        """With token ids, a choice opens once those of its prompt have come."""
+        indices = () if self._with_tokens else range(self._choices)
+        return b"".join(self._chunk(_choice(index, _OPENING)) for index in indices)
 
     def step_frames(self, step: Step) -> bytes:
         """Nearly every step is one piece of text, which is set into a frame encoded once."""
@@ -122,11 +142,18 @@ class ChatEncoder(ChunkEncoder):
         return to_json(piece.text).join(self._moulds[key])
 
     def plain_frames(self, index: int, events: Sequence[ChoiceEvent]) -> bytes:
-        choices = []
+        opening, choices = b"", []
         logprobs: list[Logprob] = []
+        token_ids: list[int] = []
         for event in events:
             if isinstance(event, Logprobs):
                 logprobs += event.tokens
+            elif isinstance(event, TokenIds):
+                token_ids += event.token_ids
+            elif isinstance(event, PromptTokens):
+                opening = self._chunk(
+                    _choice(index, _OPENING), prompt_token_ids=list(event.token_ids)
+                )
             elif isinstance(event, Finish):
                 ending = {"finish_reason": self._reason(event), **finish_details(event)}
                 choices.append(_choice(index, {}) | ending)
@@ -135,15 +162,21 @@ class ChatEncoder(ChunkEncoder):
         if logprobs:
             choices = choices or [_choice(index, {})]
             choices[0]["logprobs"] = _chat_logprobs(logprobs)
-        return b"".join(map(self._chunk, choices))
+        if token_ids:
+            choices = choices or [_choice(index, {})]
+            choices[0]["token_ids"] = token_ids
+        return opening + b"".join(map(self._chunk, choices))
 
     def whole(self) -> ChatCompletion:
         choices = [self._whole_choice(index, self._folded[index]) for index in range(self._choices)]
+        prompt = self._folded[0].prompt
+        ids = _PromptIds(prompt_token_ids=list(prompt.token_ids)) if prompt else _PromptIds()
         return {
             **self._head,
             "object": "chat.completion",
             "choices": choices,
             "usage": self._usage(),
+            **ids,
         }
 
     def _mould(self, index: int, piece: _Piece) -> list[bytes]:
@@ -210,12 +243,14 @@ class ChatEncoder(ChunkEncoder):
             message["function_call"] = calls[0]["function"]
         elif calls:
             message["tool_calls"] = calls
+        ids = _OutputIds(token_ids=folded.token_ids) if self._with_tokens else _OutputIds()
         return {
             "index": index,
             "message": message,
             "logprobs": _chat_logprobs(folded.logprobs) if self._logprobs else None,
             "finish_reason": self._reason(folded.finish),
             **finish_details(folded.finish),
+            **ids,
         }
 
 

@@ -40,4 +40,6 @@ def _add(choice: Json, piece: Json) -> None:
         message["function_call"] = delta["function_call"]
     if choice["logprobs"] and "logprobs" in piece:
         choice["logprobs"]["content"] += piece.pop("logprobs")["content"]
+    if "token_ids" in choice:
+        choice["token_ids"] += piece.pop("token_ids", ())
     choice |= piece

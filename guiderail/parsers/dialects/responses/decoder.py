@@ -34,6 +34,7 @@ UNSUPPORTED: Neutral = {
     "background": (False,),
     "conversation": (),
     "prompt": (),
+    "return_token_ids": (False,),
 }
 
 ResponsesTool = Annotated[

@@ -349,6 +349,6 @@ async def test_completions_take_text_ids_and_lists_of_either(api):
         ({"prompt": [1, -1]}, "prompt[1]"),
         ({"prompt": ["a"] * 257}, "prompt"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
-        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+        ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
     ]:
         assert refusal(await api.post("/v1/completions", **body)) == param

@@ -113,6 +113,12 @@ async def test_an_agent_that_merges_its_users_messages_is_never_refused(api, par
     assert "left out" in await shown(api, api.messages(messages=merged, tools=[{"name": "look"}]))
 
 
+@every_family
+async def test_half_a_character_in_old_arguments_is_mended(api, model):
+    cut = call("responses") | {"arguments": r'{"a": "\ud800"}'}
+    assert "\ufffd" in await shown(api, api.responses(model=model, input=[*HELLO, cut]))
+
+
 async def test_past_the_limit_the_oldest_images_go_in_batches(api):
     texts = []
     for count in (limits.IMAGES + 1, limits.IMAGES + 2):
