@@ -153,6 +153,14 @@ async def test_a_quadratic_export_is_not_attempted(workers):
     assert (compilation.verdict.refusal, compilation.compiled_form) == (None, None)
 
 
+@pytest.mark.parametrize("limits", [Limits(1, 1 << 20), Limits(3600, 256)], ids=["time", "memory"])
+async def test_an_export_that_would_pass_a_limit_is_not_begun(workers, monkeypatch, limits):
+    monkeypatch.setattr(pool_module, "_LONG_COMPILE_S", 0)
+    monkeypatch.setattr(pool_module, "_WAIT_FOR_LONG", 1e9)
+    compilation = await compile_in(CompilerPool(workers), many_rules(3000), limits, export=True)
+    assert (compilation.verdict.refusal, compilation.compiled_form) == (None, None)
+
+
 async def test_an_export_that_runs_out_of_memory_is_no_refusal(workers, monkeypatch):
     monkeypatch.setattr(pool_module, "_EXPORT_MEMORY_PER_BYTE", 0)
     monkeypatch.setattr(pool_module, "_LONG_COMPILE_S", 0)
