@@ -10,7 +10,7 @@ import xgrammar
 from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
 from guiderail.deployments.engine.core.request_masks import GrammarMemory, MaskKit, RequestMasks
 from guiderail.deployments.engine.core.step_masks import StepMasks
-from tests.support.grammars import FAMILIES, Grammar, answer, call_text, chat, tool
+from tests.support.grammars import FAMILIES, Grammar, answer, call_text, chat, tool, xtml
 
 TEXT = {"type": "string"}
 MIXED = {
@@ -57,13 +57,25 @@ def assert_same_masks(grammar, masks, reference, drafts):
     assert np.array_equal(bits, filled_along(grammar, reference, drafts))
 
 
+def wordy_turn(grammar):
+    """Random turns leave free text at once."""
+    prose, name = "The tide turns at six, and < is no <tool at all. ", grammar.model.name
+    arguments = {"text": prose, "long": prose, "pairs": {"a": prose, "b": ""}, "items": [prose] * 2}
+    leave_think = xtml("«/think»«response»") if name == "kimi_k3" else "</think>"
+    reasoning = prose + leave_think if grammar.model.thinks(TURNS["tools"]) else ""
+    text = reasoning + prose + call_text(name, "f", arguments.items())
+    return [*grammar.vocabulary.encode_markup(text), grammar.stop]
+
+
 @pytest.mark.parametrize("kind", TURNS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_masks_equal_xgrammars_along_right_and_wrong_drafts(family, kind):
     grammar, rng, memory = Grammar(family, TURNS[kind]), random.Random(0), GrammarMemory()
     strays = [-1, *grammar.vocabulary.encode_text('", a <tool_call> é"}')]
     strays += sorted(grammar.vocabulary.table.control_ids)
-    turns = [turn for _ in range(4) if (turn := grammar.sample(rng))]
+    turns = [turn for _ in range(3) if (turn := grammar.sample(rng))]
+    if kind == "tools":
+        turns += [wordy_turn(grammar)] * 2
     assert turns
     for turn in turns:
         masks, reference = masks_of(grammar, memory), xgrammar.GrammarMatcher(grammar.compiled)
