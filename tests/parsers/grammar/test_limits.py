@@ -1,10 +1,12 @@
 """A tool's grammar enforces its schema up to each stated limit, and lets go just past it."""
 
 import json
+from unittest import mock
 
 import pytest
 
 from guiderail.parsers.answer import plain_constraint
+from guiderail.parsers.schema.validation import call_misfit
 from tests.support.grammars import Grammar, answer, chat, family, taking, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -84,3 +86,16 @@ def test_a_structural_tag_gets_no_longer_whitespace_than_the_limit():
     node = {"type": "json_schema", "json_schema": {"type": "object"}, "max_whitespace_cnt": 65}
     tag = answer("structural_tag", {"type": "structural_tag", "format": node})
     assert json.loads(plain_constraint(tag).spec)["format"]["max_whitespace_cnt"] == 64
+
+
+@pytest.mark.parametrize(("count", "is_checked"), [(50, True), (200, False)])
+def test_validation_skips_a_pattern_that_unrolls_too_far(count, is_checked):
+    repeating = tool(taking({"pattern": f"^(a{{{count}}}){{{count}}}$"}))
+    assert bool(call_misfit(repeating, 0, '{"value": "b"}')) == is_checked
+
+
+def test_validation_opens_nothing_that_a_schema_names(tmp_path):
+    referring = tool(taking({"$ref": (tmp_path / "other.json").as_uri()}))
+    with mock.patch("urllib.request.OpenerDirector.open") as opening:
+        assert call_misfit(referring, 0, '{"value": 1}') is None
+    opening.assert_not_called()
