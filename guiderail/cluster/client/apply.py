@@ -7,7 +7,6 @@ from pathlib import Path
 from guiderail.cluster.client import preflight
 from guiderail.cluster.client.changeover import Apps, Changeover
 from guiderail.cluster.client.dashboard import Dashboard
-from guiderail.cluster.client.local_state import LocalCluster
 from guiderail.cluster.client.rollout import StartFailure, TimedOut, say, wait_for
 from guiderail.cluster.client.weights import fetch_weights
 from guiderail.cluster.config.cluster_config import (
@@ -18,14 +17,9 @@ from guiderail.cluster.config.cluster_config import (
     report,
 )
 from guiderail.cluster.errors import ClusterError, SettingError
-from guiderail.cluster.loopback import LOOPBACK
-from guiderail.cluster.manifests.serve_config import (
-    DEFAULT_PORT,
-    OUR_IMPORT_PATHS,
-    Json,
-    Site,
-    serve_config,
-)
+from guiderail.cluster.manifests.serve_config import OUR_IMPORT_PATHS, Json, Site, serve_config
+
+_NEEDS_RESTART = "and changing it needs a restart"
 
 
 def apply_config(path: Path, dashboard: Dashboard, timeout_s: float) -> None:
@@ -39,8 +33,11 @@ def checked_serve_config(path: Path, dashboard: Dashboard, *, download: bool) ->
     config = load_config(path)
     with errors_located_in(path):
         config = _with_running_http(config, dashboard.serve_details().get("http_options"))
-        if dashboard.local:
-            site = _local_site(config, dashboard.local)
+        if local := dashboard.local:
+            if config.redis_url not in (None, local.redis_url):
+                raise SettingError(("redis_url",), f"the cluster has another, {_NEEDS_RESTART}")
+            local.share_api_keys()
+            site = Site.local(config, preflight.installed_device(config))
             return serve_config(checked_here(path, config, site, download=download), site)
     say("Checking the config on the cluster")
     review = preflight.review_on_cluster(dashboard, config)
@@ -62,18 +59,9 @@ def _with_running_http(config: Config, running: Json | None) -> Config:
         return config
     for key in ("host", "port"):
         if getattr(config.http, key) not in (None, running[key]):
-            message = f"the cluster has {running[key]}, and changing it needs a restart"
-            raise SettingError(("http", key), message)
+            raise SettingError(("http", key), f"the cluster has {running[key]}, {_NEEDS_RESTART}")
     address = {"host": running["host"] or ALL_INTERFACES, "port": running["port"]}
     return config.model_copy(update={"http": config.http.model_copy(update=address)})
-
-
-def _local_site(config: Config, cluster: LocalCluster) -> Site:
-    if config.redis_url not in (None, cluster.redis_url):
-        raise SettingError(("redis_url",), "the cluster has another; changing it needs a restart")
-    cluster.share_api_keys()
-    device = preflight.installed_device(config)
-    return Site(device, config.http.host or LOOPBACK, config.http.port or DEFAULT_PORT, None)
 
 
 def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:

@@ -29,12 +29,16 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
     if FRONT_APP not in apps:
         raise ClusterError("Guiderail is not deployed on this cluster. Run `guiderail apply`.")
     url = url or str(httpx.URL(dashboard.url).copy_with(port=details["http_options"]["port"]))
-    live, warning = _ask_ingress(url, _api_key(dashboard, apps[FRONT_APP]))
+    key, warning = api_key(dashboard, apps[FRONT_APP]), None
+    try:
+        live = ask_api(url, "/status", key, API_KEYS_VARIABLE)
+    except ClusterError as error:  # Serve's half matters most when the ingress is down.
+        live, warning = {}, f"No load, arms or cache: {error}"
     models = {}
     for app in apps.values():
         deployed = app.get("deployed_app_config") or {}
         engines = app["deployments"].get(ENGINE_DEPLOYMENT)
-        if _is_engine_pool(deployed.get("import_path", "")):
+        if deployed.get("import_path") in [f"{path}:engine_pool" for path in OUR_IMPORT_PATHS]:
             name = deployed["args"]["model"]
             load = live.get("models", {}).get(name, {}).get("replicas", [])
             models[name] = _deployment(engines or app) | {"load": load}
@@ -65,9 +69,9 @@ def _deployment(details: Json) -> Json:
     }
 
 
-def _api_key(dashboard: Dashboard, front: Json) -> str | None:
+def api_key(dashboard: Dashboard, front: Json | None) -> str | None:
     auth = AuthSettings()
-    if dashboard.local and INGRESS in front["deployments"]:
+    if dashboard.local and front and INGRESS in front["deployments"]:
         dashboard.local.share_api_keys()
         settings = front["deployments"][INGRESS]["deployment_config"]["user_config"]
         auth = AuthSettings(**settings.get("auth", {}))
@@ -77,20 +81,19 @@ def _api_key(dashboard: Dashboard, front: Json) -> str | None:
         return None
 
 
-def _ask_ingress(url: str, key: str | None) -> tuple[Json, str | None]:
-    """Serve's half of the status matters most when the ingress is down, so this only warns."""
+def ask_api(url: str, path: str, key: str | None, key_variable: str) -> Any:
     try:
         response = httpx.get(
-            f"{url.rstrip('/').removesuffix('/v1')}/status",
+            url.rstrip("/").removesuffix("/v1") + path,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=20,
             trust_env=not is_on_this_machine(url),
         )
         if response.status_code == 401:
-            return {}, f"No load, arms or cache: set {API_KEYS_VARIABLE} to a key of the API."
-        return response.raise_for_status().json(), None
+            raise ClusterError(f"set {key_variable} to a key of the API.")
+        return response.raise_for_status().json()
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        return {}, f"No load, arms or cache: {url} failed (see --url): {error}"
+        raise ClusterError(f"{url} failed (see --url): {error}") from None
 
 
 def print_status(status: Json, *, as_json: bool) -> None:
@@ -177,7 +180,3 @@ def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{round(value, 2):g}"
     return "-" if value is None else str(value)
-
-
-def _is_engine_pool(import_path: str) -> bool:
-    return import_path.startswith(OUR_IMPORT_PATHS) and import_path.endswith(":engine_pool")

@@ -9,7 +9,6 @@ from guiderail.cluster.client.dashboard import Dashboard
 from guiderail.cluster.client.weights import fetch_weights
 from guiderail.cluster.config.cluster_config import load_config, report
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.loopback import LOOPBACK
 from guiderail.cluster.manifests.ray_service import kubernetes_faults
 from guiderail.cluster.manifests.serve_config import Site
 
@@ -27,14 +26,13 @@ def check_config(path: Path, dashboard: Dashboard | None) -> str:
         current, _ = split_applications(dashboard.serve_details(), wanted)
         steps = Changeover(dashboard, lambda _: None, current, wanted).describe()
         return "\n  ".join(["No faults. On `apply`:", *(steps or ["nothing changes"])])
-    site = Site(config.device or device, config.http.host or LOOPBACK, 0, None)
+    site = Site.local(config, config.device or device)
     found = preflight.review(config, site, elsewhere=elsewhere).findings
     if not (elsewhere or any(finding.is_error for finding in found)):
         found += preflight.caught(fetch_weights, config, download=False)
     # With no cluster, neither its API keys nor whether it is on Kubernetes is known.
-    found = [one._replace(is_error=one.is_error and one.key != ("http", "host")) for one in found]
-    found += [
-        one._replace(is_error=False) for one in kubernetes_faults(config) if one.key[1] != "host"
-    ]
+    found = [one._replace(is_error=False) if one.key[0] == "http" else one for one in found]
+    on_kubernetes = (one for one in kubernetes_faults(config) if one.key != ("http", "host"))
+    found += [one._replace(is_error=False) for one in on_kubernetes]
     report(path, found, elsewhere=elsewhere)
     return "No faults."

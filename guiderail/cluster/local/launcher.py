@@ -28,7 +28,6 @@ from guiderail.cluster.local.ports import bind_error, free_ports
 from guiderail.cluster.local.private_redis import prepare_redis, redis_error
 from guiderail.cluster.loopback import LOOPBACK, bind_worker_to_loopback, loopback_environment
 from guiderail.cluster.manifests.serve_config import (
-    DEFAULT_PORT,
     SERVE_ENVIRONMENT,
     Site,
     front_replicas,
@@ -68,12 +67,7 @@ def run_local_cluster(config_path: Path, port: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     config = load_config(config_path)
     with claim_state_dir() as state, errors_located_in(config_path):
-        site = Site(
-            device=preflight.installed_device(config),
-            host=config.http.host or LOOPBACK,
-            port=port or config.http.port or DEFAULT_PORT,
-            redis_url=None,
-        )
+        site = Site.local(config, preflight.installed_device(config), port)
         _check_port(site)
         say(f"Fetching {', '.join(config.models)}")
         config = checked_here(config_path, config, site, download=True)

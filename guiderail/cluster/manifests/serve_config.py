@@ -75,6 +75,11 @@ class Site:
     """None makes each replica read the URL from its node's environment."""
 
     @classmethod
+    def local(cls, config: Config, device: Device, port: int | None = None) -> "Site":
+        port = port or config.http.port or DEFAULT_PORT
+        return cls(device, config.http.host or LOOPBACK, port, redis_url=None)
+
+    @classmethod
     def remote(cls, config: Config, device: Device) -> "Site":
         """Proxies call ingress replicas on other nodes, so the default host is not loopback."""
         return cls(
@@ -86,9 +91,8 @@ class Site:
 
 
 def has_password(url: str | None) -> bool:
-    parts = urlsplit(url or "")
     # A password with an unescaped / or # ends up outside the part that urlsplit looks at.
-    return "@" in (url or "") or "password" in parse_qs(parts.query)
+    return "@" in (url or "") or "password" in parse_qs(urlsplit(url or "").query)
 
 
 def keys_required(config: Config, site: Site) -> bool:
