@@ -31,6 +31,12 @@ Token = Annotated[
 ]
 
 
+class Agent(StrEnum):
+    CLAUDE = "claude"
+    CODEX = "codex"
+    OPENCODE = "opencode"
+
+
 class Target(StrEnum):
     SERVE = "serve"
     RAYSERVICE = "rayservice"
@@ -119,6 +125,24 @@ def status(
     from guiderail.cluster.client.status import collect_status, print_status
 
     print_status(collect_status(connect(address, token), url), as_json=as_json)
+
+
+@app.command("connect")
+def connect_agent(
+    agent: Agent,
+    model: Annotated[
+        str | None, typer.Option(help="A model or a route. Default: the first.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="The API's URL. Default: the cluster that `up` runs here.")
+    ] = None,
+) -> None:
+    """Print a coding agent's settings for a cluster that runs."""
+    from guiderail.cluster.commands.connect import agent_settings
+
+    settings, advice = agent_settings(agent, url, model)
+    print(settings)
+    print(advice, file=sys.stderr)
 
 
 @app.command()
