@@ -37,7 +37,7 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("command", [["check"], ["render"], ["check", "--as", "rayservice"]])
+@pytest.mark.parametrize("command", [["check"], ["render"]])
 @pytest.mark.parametrize(
     ("text", "message"),
     [

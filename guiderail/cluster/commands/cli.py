@@ -25,6 +25,7 @@ Address = Annotated[
     str | None,
     typer.Option(help="The Ray dashboard's URL. Default: the cluster that `up` runs here."),
 ]
+Url = Annotated[str | None, typer.Option(help="The API's URL. Default: on the dashboard's host.")]
 Token = Annotated[
     str | None,
     typer.Option(envvar="RAY_AUTH_TOKEN", help="Ray's token, for a cluster given by --address."),
@@ -115,9 +116,7 @@ def apply(
 def status(
     address: Address = None,
     token: Token = None,
-    url: Annotated[
-        str | None, typer.Option(help="The API's URL. Default: on the dashboard's host.")
-    ] = None,
+    url: Url = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Show models, replicas, load, route arms and the grammar cache."""
@@ -133,9 +132,7 @@ def connect_agent(
     model: Annotated[
         str | None, typer.Option(help="A model or a route. Default: the first.")
     ] = None,
-    url: Annotated[
-        str | None, typer.Option(help="The API's URL. Default: the cluster that `up` runs here.")
-    ] = None,
+    url: Url = None,
 ) -> None:
     """Print a coding agent's settings for a cluster that runs."""
     from guiderail.cluster.commands.connect import agent_settings

@@ -5,17 +5,17 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
 from guiderail.cluster.config.yaml_file import ConfigFile
-from guiderail.cluster.errors import ConfigError, Finding, Key, SettingError
+from guiderail.cluster.errors import Finding, Key, SettingError
 from guiderail.cluster.loopback import LOOPBACK
 from guiderail.deployments.settings import Device, Replicas, ServingSettings, Settings, engine_app
 
@@ -27,6 +27,8 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*?#@]+")
 _SECRET_NAME = re.compile(r"(?i)SECRET|PASSWORD|(API|ACCESS)_KEY|(?<!PER)(^|_)TOKEN$")
 _SET_FOR_EACH_WORKER = ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS", "VLLM_HOST_IP")
 _HUB_NAMES_OR_PATHS = (("source",), ("speculative", "model"))
+_WORDING = {"missing": "is required", "list_type": "should be a list, such as [a, b]"}
+_WORDING |= dict.fromkeys(("model_type", "dict_type"), "should be a mapping of keys to values")
 _NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
 
 
@@ -76,20 +78,22 @@ class Config(ServingSettings):
     @field_validator("redis_url", "responses_redis_url")
     @classmethod
     def _is_a_redis_url(cls, url: str | None) -> str | None:
-        if url and not _is_redis_url(url):
-            raise ValueError("must be a redis://, rediss:// or unix:// URL")
-        return url or None
+        with suppress(ValueError):  # Its own text would quote the URL.
+            parts = urlsplit(url or "")
+            if not url or (parts.scheme in ("redis", "rediss", "unix") and parts.port != 0):
+                return url or None
+        raise ValueError("must be a redis://, rediss:// or unix:// URL")
 
 
 def load_config(path: Path | str) -> Config:
     """Raises ConfigError. Reads no model: `preflight` checks what depends on the machine."""
     file = ConfigFile(Path(path).expanduser())
+    known: dict[Key, Iterable[str]] = {}
     try:
-        config = Config.model_validate(_without_empty_keys(file.values, Config))
+        config = Config.model_validate(_without_empty_keys(file.values, Config, (), known))
+        file.refuse(_broken_rules(config))
     except ValidationError as error:
-        raise ConfigError("\n".join(_describe_all(file, error.errors()))) from None
-    if faults := [file.describe(key, message) for key, message in _broken_rules(config)]:
-        raise ConfigError("\n".join(faults))
+        file.refuse(_worded(error.errors(), known))
     values = config.model_dump(exclude_unset=True)
     for key, holder, absolute in _paths(values, file.path):
         holder[key[-1]] = absolute
@@ -108,8 +112,7 @@ def report(path: Path, findings: Iterable[Finding], *, elsewhere: bool = False) 
         (errors if is_error else warnings).append((key, message))
     for warning in warnings:
         print(f"warning: {file.describe(*warning)}", file=sys.stderr)
-    if errors:
-        raise ConfigError("\n".join(file.describe(*error) for error in errors))
+    file.refuse(errors)
 
 
 @contextmanager
@@ -118,8 +121,7 @@ def errors_located_in(path: Path) -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        file = ConfigFile(path.expanduser())
-        raise ConfigError(file.describe(error.key, error.message)) from None
+        ConfigFile(path.expanduser()).refuse([(error.key, error.message)])
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -129,54 +131,30 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(names)}"
 
 
-def _is_redis_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
-    except ValueError:
-        return False
-
-
-def _child_type(parent: Any, name: str) -> Any:
-    if get_origin(parent) is dict:
-        return get_args(parent)[1]
-    field = _fields(parent).get(name)
-    return field.annotation if field else None
-
-
-def _fields(kind: Any) -> dict[str, Any]:
-    return kind.model_fields if isinstance(kind, type) and issubclass(kind, BaseModel) else {}
-
-
-def _without_empty_keys(value: Any, kind: Any) -> Any:
-    """`routes:` with its entries commented out reads as null, and means the default."""
+def _without_empty_keys(value: Any, kind: Any, key: Key, known: dict[Key, Iterable[str]]) -> Any:
+    """`routes:` with its entries commented out means the default. Notes each section's keys."""
     if not isinstance(value, dict):
         return value
+    known[key] = fields = getattr(kind, "model_fields", {})
+    each = get_args(kind)[1] if get_origin(kind) is dict else None
+    kinds = {name: fields[name].annotation if name in fields else each for name in value}
     return {
-        name: _without_empty_keys(child, _child_type(kind, name))
+        name: _without_empty_keys(child, kinds[name], (*key, name), known)
         for name, child in value.items()
-        if child is not None or name not in _fields(kind)
+        if child is not None or name not in fields
     }
 
 
-def _describe_all(file: ConfigFile, errors: list[ErrorDetails]) -> Iterator[str]:
+def _worded(
+    errors: list[ErrorDetails], known: dict[Key, Iterable[str]]
+) -> Iterator[tuple[Key, str]]:
     misspelt_in = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
     for error in errors:
-        key = tuple(map(str, error["loc"]))
+        key, message = tuple(map(str, error["loc"])), _WORDING.get(error["type"], error["msg"])
         if error["type"] == "extra_forbidden":
-            parent: Any = Config
-            for name in key[:-1]:
-                parent = _child_type(parent, name)
-            yield file.describe(key, f"unknown key; {suggestion(key[-1], _fields(parent))}")
-        elif error["type"] == "missing":
-            if error["loc"][:-1] not in misspelt_in:
-                yield file.describe(key, "is required")
-        elif error["type"] in ("model_type", "dict_type"):
-            yield file.describe(key, "should be a mapping of keys to values")
-        elif error["type"] == "list_type":
-            yield file.describe(key, "should be a list, such as [a, b]")
-        else:
-            yield file.describe(key, re.sub(r"^(Value error,|Input) ", "", error["msg"]))
+            yield key, f"unknown key; {suggestion(key[-1], known[key[:-1]])}"
+        elif error["type"] != "missing" or error["loc"][:-1] not in misspelt_in:
+            yield key, re.sub(r"^(Value error,|Input) ", "", message)
 
 
 def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:

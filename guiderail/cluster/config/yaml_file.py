@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,10 @@ class ConfigFile:
         parents = (key[:length] for length in range(len(key), 0, -1))
         line = next((self._lines[parent] for parent in parents if parent in self._lines), 1)
         return f"{self.path}:{line}: {'.'.join(key) or 'top level'}: {message}"
+
+    def refuse(self, faults: Iterable[tuple[Key, str]]) -> None:
+        if lines := [self.describe(*fault) for fault in faults]:
+            raise ConfigError("\n".join(lines)) from None
 
     def _error(self, key: Key, message: str) -> ConfigError:
         return ConfigError(self.describe(key, message))
