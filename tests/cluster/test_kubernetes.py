@@ -190,3 +190,19 @@ def test_only_the_pods_of_a_model_with_rdma_get_its_device_and_may_lock_memory(
     assert list(values_of("rdma/ib", service)) == list(values_of("rdma/ib", group)) == [2, 2]
     assert list(values_of("add", service)) == list(values_of("add", group)) == [["IPC_LOCK"]]
     assert list(values_of("add", built("kimi-k3-multi-node"))) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "hosts", "gpus"),
+    [
+        ({"tensor_parallel": 2, "data_parallel": 2, "expert_parallel": True}, 1, 4),
+        ({"tensor_parallel": 4, "engine": {"prefill_context_parallel_size": 2}}, 1, 8),
+        ({"tensor_parallel": 8, "gpus_per_node": 4}, 2, 4),
+    ],
+)
+def test_pods_hold_every_worker_and_the_replica_gets_its_variables(tmp_path, settings, hosts, gpus):
+    _, group, engine = rendered_with(tmp_path, pipeline_parallel=1, **settings)
+    [limits] = values_of("limits", group)
+    assert (group["numOfHosts"], limits["nvidia.com/gpu"]) == (hosts, gpus)
+    assert sum(bundle["GPU"] for bundle in engine["placement_group_bundles"]) == hosts * gpus
+    assert engine["ray_actor_options"]["runtime_env"]["env_vars"]["NCCL_CUMEM_ENABLE"] == "1"
