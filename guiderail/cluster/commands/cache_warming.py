@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from guiderail.cluster.config.cluster_config import Config
+from guiderail.deployments.ingress.routing.arms import served_name
 from guiderail.deployments.preprocessor.preparation import prepare
 from guiderail.deployments.settings import ModelSettings
 from guiderail.errors import RequestError
@@ -84,11 +85,8 @@ def _read(
 
 
 def _models_behind(name: str, config: Config) -> list[ModelSettings]:
-    if name in config.routes:
-        return [config.models[arm] for arm in config.routes[name]]
-    if name not in config.models:
-        raise RequestError(f"The config has no model or route named {name!r}")
-    return [config.models[name]]
+    name = served_name(config, name)
+    return [config.models[arm] for arm in config.routes.get(name, [name])]
 
 
 async def _compile_all(
