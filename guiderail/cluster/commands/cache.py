@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from guiderail.cluster.client.local_state import find_local_cluster
 from guiderail.cluster.errors import ClusterError
 from guiderail.grammar_cache.constraint import ConstraintType
 
@@ -68,6 +67,7 @@ def warm(
     ] = None,
 ) -> None:
     """Compile the grammars of these requests here, and store them for the cluster."""
+    from guiderail.cluster.client.local_state import find_local_cluster
     from guiderail.cluster.commands.cache_warming import warm_cache
     from guiderail.cluster.config.cluster_config import load_config
 
@@ -98,6 +98,8 @@ def _chosen(types: list[ConstraintType] | None) -> list[ConstraintType]:
 
 
 def _redis_url(given: str | None) -> str:
+    from guiderail.cluster.client.local_state import find_local_cluster
+
     if given:
         return given
     cluster = find_local_cluster()
