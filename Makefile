@@ -56,6 +56,7 @@ model: $(INSTALLED)
 test-tools: $(UV)
 	@scripts/install-tool redis-server
 	@scripts/install-tool kustomize
+	@scripts/install-tool agents
 
 # After a change to the dependencies.
 constraints: $(UV)
