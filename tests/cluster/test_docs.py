@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -79,6 +80,20 @@ def test_paths_exist(page):
 def test_the_way_of_a_request_visits_no_file_twice():
     files = [name for name in in_column("internals", 1) if name.endswith(".py")]
     assert len(set(files)) == len(files) > 10
+
+
+@each_page
+def test_commands_flags_and_targets_exist(page):
+    shown = "\n".join([*quoted(manual.text(page)), *manual.commands(page)])
+    known = dict(subcommands(COMMAND))
+    for line in re.findall(r"(?m)(?:^|\| )\s*(guiderail .*)", shown):
+        words = shlex.split(re.sub(r"[][]", "", line), comments=True)
+        name = max((name for name in known if name == tuple(words[: len(name)])), key=len)
+        flags = {flag for parameter in known[name].params for flag in parameter.opts}
+        assert {word for word in words if word.startswith("--")} <= flags, line
+        assert not hasattr(known[name], "commands") or words[len(name)] in flags, line
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"\bmake ([\w-]+)", shown)) <= set(targets)
 
 
 def test_every_command_is_listed():
