@@ -22,7 +22,10 @@ def http(cluster):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_request(http, case, model):
     body, expected = case["body"] | {"model": model}, case["expect"]
-    response = http.post(case["path"], json=body | {key: 2 for key in TOKEN_LIMITS if key in body})
+    # Random weights write on to the end of the context.
+    usual = "max_output_tokens" if case["path"] == "/v1/responses" else "max_tokens"
+    limits = [key for key in TOKEN_LIMITS if key in body] or [usual] * (expected["status"] == 200)
+    response = http.post(case["path"], json=body | dict.fromkeys(limits, 2))
     assert response.status_code == expected["status"], response.text
     if response.is_error:
         error = response.json()["error"]
