@@ -43,21 +43,16 @@ class FunctionCall(TypedDict):
     arguments: str
 
 
-class ChatToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: FunctionCall
-
-
 class CustomCall(TypedDict):
     name: str
     input: str
 
 
-class ChatCustomCall(TypedDict):
+class ChatToolCall(TypedDict):
     id: str
-    type: Literal["custom"]
-    custom: CustomCall
+    type: Literal["function", "custom"]
+    function: NotRequired[FunctionCall]
+    custom: NotRequired[CustomCall]
 
 
 class AssistantMessage(TypedDict):
@@ -66,7 +61,7 @@ class AssistantMessage(TypedDict):
     refusal: None
     reasoning_content: NotRequired[str]
     reasoning: NotRequired[str]
-    tool_calls: NotRequired[list[ChatToolCall | ChatCustomCall]]
+    tool_calls: NotRequired[list[ChatToolCall]]
     function_call: NotRequired[FunctionCall]
 
 
@@ -224,7 +219,7 @@ class ChatEncoder(ChunkEncoder):
             return "function_call"
         return finish.reason
 
-    def _whole_call(self, call: FoldedCall) -> ChatToolCall | ChatCustomCall:
+    def _whole_call(self, call: FoldedCall) -> ChatToolCall:
         arguments = "".join(call.arguments)
         if call.name in self._custom_tools:
             text = custom_input(arguments, complete=call.complete)

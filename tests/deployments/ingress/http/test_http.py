@@ -284,3 +284,8 @@ async def test_a_large_body_is_decoded_while_others_are_served(api, monkeypatch)
     assert not large.done()
     release.set()
     assert (await large).status_code == 200
+
+
+async def test_the_openapi_page_describes_every_route(api):
+    page = (await api.http.get("/openapi.json")).json()
+    assert {"/v1/chat/completions", "/v1/responses/compact", "/v1/messages"} < page["paths"].keys()
