@@ -18,6 +18,8 @@ STRUCTS = {
     for name, value in vars(module).items()
     if isinstance(value, type) and issubclass(value, msgspec.Struct) and name[0] != "_"
 }
+# What the one field that is decoded late holds.
+PACKED_PROMPT = inspect.type_info(conversation.Conversation | conversation.PlainPrompt)
 
 
 def describe(kind):
@@ -25,6 +27,8 @@ def describe(kind):
     match kind:
         case inspect.StructType():
             return kind.cls.__name__
+        case inspect.RawType():
+            return describe(PACKED_PROMPT)
         case inspect.UnionType():
             return " | ".join(sorted(map(describe, kind.types)))
         case inspect.ListType() | inspect.VarTupleType():
@@ -57,6 +61,8 @@ def example(kind):
             return kind.cls(*(example(field.type) for field in kind.fields))
         case inspect.UnionType():
             return example(kind.types[0])
+        case inspect.RawType():
+            return msgspec.Raw(messages.encode(example(PACKED_PROMPT)))
         case inspect.ListType():
             return [example(kind.item_type)]
         case inspect.VarTupleType():

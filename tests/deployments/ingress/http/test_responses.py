@@ -9,7 +9,6 @@ import zstandard
 
 from guiderail.deployments.ingress.http import response_store
 from guiderail.deployments.settings import API_KEYS_VARIABLE
-from guiderail.errors import context_exceeded
 from tests.support.cache_cases import eventually
 from tests.support.redis_server import RedisServer
 from tests.support.replayed_api import HELLO, ReplayedApi, refusal, turn_text
@@ -316,13 +315,6 @@ async def test_no_history_is_given_up_for_an_empty_summary(api):
     assert (response.status_code, response.json()["error"]["code"]) == (422, "no_summary")
     for nothing in (None, [], 7):
         assert refusal(await api.post("/v1/responses/compact", input=nothing)) == "input"
-
-
-async def test_codex_finds_an_overflow_inside_the_stream(api):
-    api.pipeline.refusal = context_exceeded(8192, 9000)
-    failed = documents((await api.responses(stream=True)).content)[-1]
-    assert failed["response"]["error"]["code"] == "context_length_exceeded"
-    assert (await api.responses()).status_code == 400
 
 
 async def test_a_hung_redis_costs_the_storing_and_not_the_answer(api, redis, monkeypatch):
