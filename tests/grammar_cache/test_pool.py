@@ -153,7 +153,7 @@ async def test_a_quadratic_export_is_not_attempted(workers):
     assert (compilation.verdict.refusal, compilation.compiled_form) == (None, None)
 
 
-@pytest.mark.parametrize("limits", [Limits(1, 1 << 20), Limits(3600, 256)], ids=["time", "memory"])
+@pytest.mark.parametrize("limits", [Limits(9, 1 << 20), Limits(3600, 256)], ids=["time", "memory"])
 async def test_an_export_that_would_pass_a_limit_is_not_begun(workers, monkeypatch, limits):
     monkeypatch.setattr(pool_module, "_LONG_COMPILE_S", 0)
     monkeypatch.setattr(pool_module, "_WAIT_FOR_LONG", 1e9)
