@@ -17,6 +17,7 @@ Device = Literal["cpu", "gpu"]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Gigabytes = Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -64,6 +65,30 @@ class Pin(Settings):
     """A folder's digest, or the hub's commit."""
 
 
+class KvTiers(Settings):
+    """Where KV is kept beyond the GPUs."""
+
+    host_memory_gb: Gigabytes
+    """For each replica. What the directory gives and takes also passes through it."""
+    directory: Annotated[str, Field(min_length=1)] | None = None
+    directory_gb: Gigabytes | None = None
+    """For all the replicas together."""
+
+    @model_validator(mode="after")
+    def _directory_is_bounded(self) -> Self:
+        if (self.directory is None) != (self.directory_gb is None):
+            raise ValueError("give both `directory` and `directory_gb`, or neither")
+        return self
+
+    @property
+    def host_bytes(self) -> int:
+        return int(self.host_memory_gb * 1e9)
+
+    @property
+    def directory_bytes(self) -> int:
+        return int((self.directory_gb or 0) * 1e9)
+
+
 class EngineSettings(Settings):
     """The keys of a model whose change reloads it."""
 
@@ -79,6 +104,7 @@ class EngineSettings(Settings):
     speculative: dict[str, Any] | None = None
     grammar_drafts: bool = False
     trust_remote_code: bool = False
+    kv_tiers: KvTiers | None = None
     engine: dict[str, Any] = {}
     env: dict[str, str] = {}
     """Variables for the processes of the model's engines."""

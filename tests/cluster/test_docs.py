@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import typer
@@ -14,7 +15,7 @@ from guiderail import limits
 from guiderail.cluster.commands.cli import app
 from guiderail.cluster.config.cluster_config import Config, load_config
 from guiderail.deployments.engine.vllm_fields import engine_fields
-from guiderail.deployments.settings import ModelSettings, Replicas
+from guiderail.deployments.settings import ModelSettings, Pin, Replicas
 from tests.support import manual
 from tests.support.cluster import GUIDERAIL, environment
 from tests.support.manual import PAGES, ROOT
@@ -36,8 +37,9 @@ def in_column(page, index):
 
 def keys(settings, prefix=""):
     for name, field in settings.model_fields.items():
-        if isinstance(field.default, BaseModel) and not isinstance(field.default, Replicas):
-            yield from keys(type(field.default), f"{prefix}{name}.")
+        kind = (get_args(field.annotation) or [field.annotation])[0]
+        if isinstance(kind, type(BaseModel)) and kind not in (Replicas, Pin):
+            yield from keys(kind, f"{prefix}{name}.")
         else:
             yield prefix + name
 

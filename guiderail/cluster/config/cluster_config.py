@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import reduce
 from pathlib import Path
+from types import UnionType
 from typing import Annotated, Any, get_args, get_origin
 from urllib.parse import urlsplit
 
@@ -135,6 +136,8 @@ def _without_empty_keys(value: Any, kind: Any, key: Key, known: dict[Key, Iterab
     """`routes:` with its entries commented out means the default. Notes each section's keys."""
     if not isinstance(value, dict):
         return value
+    if get_origin(kind) is UnionType:  # An optional section.
+        kind = get_args(kind)[0]
     known[key] = fields = getattr(kind, "model_fields", {})
     each = get_args(kind)[1] if get_origin(kind) is dict else None
     kinds = {name: fields[name].annotation if name in fields else each for name in value}
@@ -208,7 +211,7 @@ def _variable_fault(name: str, value: str) -> str | None:
 def _paths(values: Any, file: Path) -> Iterator[tuple[Key, Any, str]]:
     """Each one's key, the mapping that holds it, and the path as it starts at the config file."""
     folder = file.absolute().parent
-    in_a_model = (*_HUB_NAMES_OR_PATHS, ("engine", "download_dir"))
+    in_a_model = (*_HUB_NAMES_OR_PATHS, ("engine", "download_dir"), ("kv_tiers", "directory"))
     keys = [("models", name, *key) for name in values["models"] for key in in_a_model]
     for key in [*keys, ("auth", "keys_file")]:
         holder = reduce(lambda parent, name: parent.get(name) or {}, key[:-1], values)

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from guiderail.deployments.engine.config.checkpoint_checks import check_against_checkpoint
+from guiderail.deployments.engine.config.kv_tiers import check_tiers, tier_connector
 from guiderail.deployments.engine.config.placement import executor_backend, spans_nodes, workers
 from guiderail.deployments.engine.config_error import EngineConfigError
 from guiderail.deployments.engine.speculation.selection import speculation
@@ -49,6 +50,7 @@ def check_engine_settings(settings: EngineSettings, device: Device) -> None:
     """Raises EngineConfigError for what vLLM would refuse only once the model is loading."""
     engine_arguments(settings, device)
     check_against_checkpoint(settings)
+    check_tiers(settings, device)
     if settings.data_parallel > 1 and spans_nodes(settings, device):
         message = "a replica's ranks must fit on one node: use more `replicas`"
         raise EngineConfigError(("data_parallel",), message)
@@ -93,6 +95,8 @@ def engine_arguments(
     }
     if drafting.is_synchronous:
         ours["async_scheduling"] = False
+    if connector := tier_connector(settings):
+        ours["kv_transfer_config"] = connector
     return defaults | given | ours
 
 
