@@ -21,9 +21,15 @@ Gigabytes = Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+def prefill_pool(model: str) -> str:
+    """A model's own pool has the model's name, in which there is no space."""
+    return f"{model} prefill"
+
+
 def engine_app(model: str) -> str:
-    """The name of the Serve application that holds a model's engine pool."""
-    return f"model-{model.replace('/', '--')}"
+    """The name of the Serve application that holds a model's pool, or its `prefill_pool`."""
+    name, _, kind = model.partition(" ")
+    return f"{kind or 'model'}-{name.replace('/', '--')}"
 
 
 def redis_url_on_node(configured: str | None, variable: str = REDIS_URL_VARIABLE) -> str | None:
@@ -89,6 +95,35 @@ class KvTiers(Settings):
         return int((self.directory_gb or 0) * 1e9)
 
 
+class Prefill(Settings):
+    """A pool that computes long prompts for a model's own. None takes the model's value."""
+
+    replicas: Replicas = Replicas()
+    min_new_tokens: Positive = 8192
+    max_queued: Count = 4
+    timeout_s: Seconds = 60
+    """How long a turn waits for prefillers before its decoder does the work."""
+    lease_s: Annotated[int, Field(ge=2, le=600)] = 30
+    """How long a prefiller keeps a turn's KV for the decoder to read."""
+    tensor_parallel: Positive | None = None
+    pipeline_parallel: Positive | None = None
+    data_parallel: Positive | None = None
+    expert_parallel: bool | None = None
+    gpus_per_node: Positive | None = None
+    node_labels: dict[str, str] | None = None
+    engine: dict[str, Any] = {}
+    env: dict[str, str] = {}
+
+
+class Handoff(Settings):
+    """A pool's part in its model's `prefill`."""
+
+    role: Literal["prefill", "decode"]
+    lease_s: int
+    pairing: str
+    """Equal for pools that compute the same KV, which during a rollout they may not."""
+
+
 class EngineSettings(Settings):
     """The keys of a model whose change reloads it."""
 
@@ -109,6 +144,7 @@ class EngineSettings(Settings):
     env: dict[str, str] = {}
     """Variables for the processes of the model's engines."""
     pin: Pin | None = None
+    handoff: Handoff | None = None
 
     @property
     def revision(self) -> str | None:
@@ -133,6 +169,7 @@ class ModelSettings(EngineSettings):
     """How long a stopping replica may take to finish its streams."""
     rdma: dict[str, Positive] = {}
     """Kubernetes resources that each of the model's pods asks for, such as `rdma/ib`."""
+    prefill: Prefill | None = None
 
 
 class GrammarSettings(Settings):

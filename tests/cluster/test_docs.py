@@ -15,7 +15,7 @@ from guiderail import limits
 from guiderail.cluster.commands.cli import app
 from guiderail.cluster.config.cluster_config import Config, load_config
 from guiderail.deployments.engine.vllm_fields import engine_fields
-from guiderail.deployments.settings import ModelSettings, Pin, Replicas
+from guiderail.deployments.settings import Handoff, ModelSettings, Pin, Replicas
 from tests.support import manual
 from tests.support.cluster import GUIDERAIL, environment
 from tests.support.manual import PAGES, ROOT
@@ -38,7 +38,7 @@ def in_column(page, index):
 def keys(settings, prefix=""):
     for name, field in settings.model_fields.items():
         kind = (get_args(field.annotation) or [field.annotation])[0]
-        if isinstance(kind, type(BaseModel)) and kind not in (Replicas, Pin):
+        if isinstance(kind, type(BaseModel)) and kind not in (Replicas, Pin, Handoff):
             yield from keys(kind, f"{prefix}{name}.")
         else:
             yield prefix + name
@@ -50,7 +50,7 @@ def subcommands(command, words=("guiderail",)):
         yield from subcommands(child, (*words, name))
 
 
-KEYS = {*keys(Config), *keys(ModelSettings), *keys(Replicas)} - {"pin"}  # `apply` sets that one
+KEYS = {*keys(Config), *keys(ModelSettings), *keys(Replicas)} - {"pin", "handoff"}  # ours to set
 
 
 @each_page

@@ -21,6 +21,7 @@ from guiderail.cluster.manifests.serve_config import (
     keys_required,
 )
 from guiderail.deployments.catalog import pin_of
+from guiderail.deployments.engine.config.prefill_checks import check_prefill
 from guiderail.deployments.engine.config.vllm_arguments import (
     EngineConfigError,
     check_engine_settings,
@@ -120,6 +121,9 @@ def _model_findings(
             break
         del engine[faults[0].key[-1]]  # to find the next one
     yield from map(Finding._make, deeper_faults(engine, engine_fields(), (*parent, "engine")))
+    if model.prefill:
+        own, place = model.prefill.engine, (*parent, "prefill", "engine")
+        yield from map(Finding._make, deeper_faults(own, engine_fields(), place))
     for key, message in _without_effect(model):
         yield Finding((*parent, *key), message, is_error=False)
 
@@ -155,6 +159,7 @@ def check_models(config: Config, device: Device) -> None:
             raise SettingError(("models", name, "family"), f"no such family; {hint}")
         try:
             check_engine_settings(model, device)
+            check_prefill(model, device)
         except EngineConfigError as error:
             raise SettingError(("models", name, *error.key), error.message) from None
         try:

@@ -175,10 +175,11 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
                 yield ("models", name, "aliases"), f"`{alias}`: {_NAME_RULE} *"
             if (owner := named.setdefault(alias, name)) != name:
                 yield ("models", name, "aliases"), f"`{alias}` already names `{owner}`"
-        for variable, value in model.env.items():
-            if fault := _variable_fault(variable, value):
-                # `NAME=value`, as a shell has it, reads as one name.
-                yield ("models", name, "env", *([variable] if "=" not in variable else [])), fault
+        yield from _variable_faults(("models", name, "env"), model.env)
+        if model.prefill:
+            yield from _variable_faults(("models", name, "prefill", "env"), model.prefill.env)
+        if model.handoff:
+            yield ("models", name, "handoff"), "is Guiderail's to set; use prefill"
         if model.pin:
             yield ("models", name, "pin"), "is Guiderail's to set; use engine.revision"
         if "hf_token" in model.engine:
@@ -196,6 +197,13 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
         for arm in weights:
             if arm not in config.models:
                 yield ("routes", route, arm), f"no such model; {suggestion(arm, config.models)}"
+
+
+def _variable_faults(key: Key, variables: dict[str, str]) -> Iterator[tuple[Key, str]]:
+    for name, value in variables.items():
+        if fault := _variable_fault(name, value):
+            # `NAME=value`, as a shell has it, reads as one name.
+            yield (*key, *([name] if "=" not in name else [])), fault
 
 
 def _variable_fault(name: str, value: str) -> str | None:

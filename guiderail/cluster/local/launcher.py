@@ -35,6 +35,7 @@ from guiderail.cluster.manifests.serve_config import (
     serve_config,
 )
 from guiderail.deployments.engine.config.placement import logical_cpus, workers
+from guiderail.deployments.engine.config.prefill import all_pools, pools_of
 from guiderail.deployments.settings import (
     API_KEYS_VARIABLE,
     REDIS_URL_VARIABLE,
@@ -137,14 +138,14 @@ def _run(config: Config, config_path: Path, site: Site, state: Path) -> None:
 
 def _cpus_at_full_scale(config: Config, device: Device) -> int:
     front = sum(replicas.max for replicas in front_replicas(config).values())
-    models = config.models.values()
-    return front + sum(logical_cpus(model, device) * model.replicas.max for model in models)
+    pools = all_pools(config.models).values()
+    return front + sum(logical_cpus(pool, device) * pool.replicas.max for pool in pools)
 
 
 def _check_gpus(config: Config, site: Site, gpus: float) -> None:
     needed = 0
     for name, model in config.models.items() if site.device == "gpu" else ():
-        needed += workers(model) * model.replicas.min
+        needed += sum(workers(pool) * pool.replicas.min for pool in pools_of(name, model).values())
         if needed > gpus:
             message = f"brings the GPUs needed to {needed}, and this machine has {gpus:g}"
             raise SettingError(("models", name), message)

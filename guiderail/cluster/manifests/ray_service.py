@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from guiderail.cluster.config.cluster_config import Config
-from guiderail.cluster.errors import Finding
+from guiderail.cluster.errors import Finding, Key
 from guiderail.cluster.loopback import LOOPBACK
 from guiderail.cluster.manifests.serve_config import (
     ROLE_LABEL,
@@ -19,6 +19,7 @@ from guiderail.cluster.manifests.serve_config import (
     longest_drain_s,
 )
 from guiderail.deployments.engine.config.placement import logical_cpus, workers
+from guiderail.deployments.engine.config.prefill import all_pools
 from guiderail.deployments.settings import API_KEYS_VARIABLE, REDIS_URL_VARIABLE, ModelSettings
 
 _NAME = "guiderail"
@@ -49,21 +50,23 @@ def kubernetes_faults(config: Config) -> Iterator[Finding]:
             if not re.fullmatch(rf"(?!nvidia\.com/gpu$)[a-z0-9.-]+/{_LABEL}", resource):
                 message = "on Kubernetes, this names a device plugin's resource, such as rdma/ib"
                 yield Finding(("models", name, "rdma", resource), message)
-        for label, value in model.node_labels.items():
-            if not re.fullmatch(
-                rf"([a-z0-9.-]{{1,253}}/)?{_LABEL}=({_LABEL})?", f"{label}={value}"
-            ):
-                rule = "up to 63 letters, digits and . _ - with a letter or digit at each end"
-                yield Finding(
-                    ("models", name, "node_labels", label),
-                    f"on Kubernetes, a label's name and its value are each {rule}",
-                )
+        yield from _label_faults(("models", name), model.node_labels)
+        if model.prefill:
+            yield from _label_faults(("models", name, "prefill"), model.prefill.node_labels or {})
+
+
+def _label_faults(parent: Key, labels: dict[str, str]) -> Iterator[Finding]:
+    for label, value in labels.items():
+        if not re.fullmatch(rf"([a-z0-9.-]{{1,253}}/)?{_LABEL}=({_LABEL})?", f"{label}={value}"):
+            rule = "up to 63 letters, digits and . _ - with a letter or digit at each end"
+            message = f"on Kubernetes, a label's name and its value are each {rule}"
+            yield Finding((*parent, "node_labels", label), message)
 
 
 def ray_service(config: Config, site: Site, serve_yaml: str) -> Json:
     pods = _Pods(config, site)
     if site.device == "gpu":
-        engines = (_gpu_group(pods, name, model) for name, model in config.models.items())
+        engines = (_gpu_group(pods, *pool) for pool in all_pools(config.models).items())
         groups = [_front_group(pods, config), *engines]
     else:
         groups = [_cpu_group(pods, config)]
@@ -222,11 +225,12 @@ def _gpu_group(pods: _Pods, name: str, model: ModelSettings) -> Json:
 
 
 def _cpu_group(pods: _Pods, config: Config) -> Json:
-    """A trial: each pod has room for the front and for one replica of every model."""
-    engine_cpus = sum(logical_cpus(model, "cpu") for model in config.models.values())
+    """A trial: each pod has room for the front and for one replica of every pool."""
+    pools = all_pools(config.models).values()
+    engine_cpus = sum(logical_cpus(pool, "cpu") for pool in pools)
     front = front_replicas(config).values()
-    bounds = [*front, *(model.replicas for model in config.models.values())]
-    labels = {k: v for model in config.models.values() for k, v in model.node_labels.items()}
+    bounds = [*front, *(pool.replicas for pool in pools)]
+    labels = {k: v for pool in pools for k, v in pool.node_labels.items()}
     group = _group(
         "cpu",
         least=1,

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 from guiderail.cluster.config.cluster_config import ALL_INTERFACES, Config
 from guiderail.cluster.loopback import LOOPBACK
 from guiderail.deployments.engine.config.placement import placement_options
+from guiderail.deployments.engine.config.prefill import all_pools
 from guiderail.deployments.engine.config.vllm_arguments import max_running
 from guiderail.deployments.settings import (
     ENGINE_DEPLOYMENT,
@@ -118,7 +119,7 @@ def serve_config(config: Config, site: Site) -> Json:
         "http_options": {"host": site.host, "port": site.port},
         "applications": [
             _front_app(config, site),
-            *(_model_app(name, config, site) for name in config.models),
+            *(_pool_app(*pool, config, site) for pool in all_pools(config.models).items()),
         ],
     }
 
@@ -157,8 +158,8 @@ def _front_app(config: Config, site: Site) -> Json:
     }
 
 
-def _model_app(name: str, config: Config, site: Site) -> Json:
-    model = config.models[name]
+def _pool_app(name: str, model: ModelSettings, config: Config, site: Site) -> Json:
+    has_no_grammars = model.handoff and model.handoff.role == "prefill"
     reloading_keys = set(EngineSettings.model_fields)
     return {
         "name": engine_app(name),
@@ -171,7 +172,7 @@ def _model_app(name: str, config: Config, site: Site) -> Json:
             ),
             "device": site.device,
             "redis_url": site.redis_url,
-            "warm_keys": config.grammars.warm_keys,
+            "warm_keys": 0 if has_no_grammars else config.grammars.warm_keys,
         },
         "deployments": [
             _engine_deployment(model, site.device),

@@ -76,6 +76,7 @@ def vllm_config(
         warm_keys,
         settings.speculative,
         drafting.own_drafts,
+        hands_off=settings.handoff is not None,
     )
     arguments.additional_config = setup.added_to(arguments.additional_config)
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)

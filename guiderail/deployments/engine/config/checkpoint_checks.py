@@ -11,7 +11,7 @@ from guiderail.deployments.settings import EngineSettings
 
 def check_against_checkpoint(settings: EngineSettings) -> None:
     """Looks only at what is on this machine. vLLM makes the same checks when it starts."""
-    config = _local_config(settings)
+    config = local_config(settings)
     if config is None or settings.engine.keys() & {"hf_overrides", "hf_config_path"}:
         return
     heads, layers = config.get("num_attention_heads"), config.get("num_hidden_layers")
@@ -33,7 +33,7 @@ def _has(config: dict[str, Any], *words: str) -> bool:
     return any(value and word in name for name, value in config.items() for word in words)
 
 
-def _local_config(settings: EngineSettings) -> dict[str, Any] | None:
+def local_config(settings: EngineSettings) -> dict[str, Any] | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:

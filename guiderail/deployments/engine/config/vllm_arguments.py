@@ -7,6 +7,7 @@ from typing import Any
 from guiderail.deployments.engine.config.checkpoint_checks import check_against_checkpoint
 from guiderail.deployments.engine.config.kv_tiers import check_tiers, tier_connector
 from guiderail.deployments.engine.config.placement import executor_backend, spans_nodes, workers
+from guiderail.deployments.engine.config.prefill import nixl_connector, set_nixl_environment
 from guiderail.deployments.engine.config_error import EngineConfigError
 from guiderail.deployments.engine.speculation.selection import speculation
 from guiderail.deployments.engine.vllm_fields import checked_values, engine_fields
@@ -95,9 +96,22 @@ def engine_arguments(
     }
     if drafting.is_synchronous:
         ours["async_scheduling"] = False
-    if connector := tier_connector(settings):
+    if connector := _connector(settings, device):
         ours["kv_transfer_config"] = connector
     return defaults | given | ours
+
+
+def _connector(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
+    nixl, tiers = nixl_connector(settings, device), tier_connector(settings)
+    if not (nixl and tiers):
+        return nixl or tiers
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        # The first that has any of a prompt loads it, and a lease has all of it.
+        "kv_connector_extra_config": {"connectors": [nixl, tiers]},
+    }
 
 
 def set_environment(settings: EngineSettings, device: Device) -> None:
@@ -122,6 +136,8 @@ def set_environment(settings: EngineSettings, device: Device) -> None:
             defaults["TORCHDYNAMO_DISABLE"] = "1"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    if settings.handoff:
+        set_nixl_environment(device)
     os.environ.update(settings.env)
 
 

@@ -28,6 +28,8 @@ class CoreSetup:
     """As in the config. A plugin's proposer reads its own options here."""
     own_drafts: int | None = None
     """What the drafter makes in a step, where grammar drafts have more room than that."""
+    hands_off: bool = False
+    """The engine is a prefiller, or a decoder that has them."""
 
     def added_to(self, additional_config: dict[str, Any]) -> dict[str, Any]:
         return additional_config | {_CONFIG_KEY: dataclasses.asdict(self)}

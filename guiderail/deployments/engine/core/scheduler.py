@@ -10,6 +10,7 @@ from guiderail.deployments.engine import vllm_version
 from guiderail.deployments.engine.core.draft_rows import DraftRow, DraftRows
 from guiderail.deployments.engine.core.grammar_backend import CachedGrammarBackend
 from guiderail.deployments.engine.core.grammar_drafts import GrammarDrafter
+from guiderail.deployments.engine.core.lease_scheduler import LeaseScheduler
 from guiderail.deployments.engine.core.process import CoreSetup
 from guiderail.deployments.engine.core.request_masks import Mask, MaskKit, RequestMasks
 from guiderail.deployments.engine.core.step_masks import StepMasks
@@ -43,6 +44,8 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
     if setup.grammar_drafts:
         on_v2 = vllm_version.uses_v2_runner(vllm_config)
         ours = DraftRowScheduler if on_v2 else GrammarDraftScheduler
+    if setup.hands_off:
+        ours = type(f"Lease{ours.__name__}", (LeaseScheduler, ours), {})
     if vllm_config.scheduler_config.async_scheduling:
         ours = type(f"Async{ours.__name__}", (ours, AsyncScheduler), {})
     return ours(vocabulary, vllm_config=vllm_config, structured_output_manager=manager, **rest)

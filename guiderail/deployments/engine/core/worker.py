@@ -9,6 +9,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from guiderail.deployments.engine.core.draft_rows import DraftRow
+from guiderail.deployments.engine.core.nixl import share_the_cores
 from guiderail.deployments.engine.core.process import CoreSetup
 from guiderail.deployments.engine.core.step_masks import StepMasks
 from guiderail.deployments.engine.vllm_version import uses_v2_runner
@@ -29,6 +30,8 @@ class _Worker:
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)  # type: ignore[misc]
         runner, setup = self.model_runner, CoreSetup.of(self.vllm_config)
+        if setup.hands_off and runner.device.type == "cpu":
+            share_the_cores()
         on_v2 = uses_v2_runner(self.vllm_config)
         self._spreads_masks = on_v2 and runner.batch_sharder is None
         self._drafts = None
