@@ -102,6 +102,8 @@ class EngineRequest(_Message, frozen=True):
     """Its name, by which a data-parallel replica keeps it on one rank."""
     on_trial: bool = False
     """It has lost two engines at one token. A replica tries such turns one at a time."""
+    conversation_mark: int = 0
+    """Under which the replica reports that it holds the conversation."""
 
 
 class Admitted(_Message, frozen=True, tag=3):
@@ -143,6 +145,23 @@ class Delta(_Message, frozen=True, tag=5):
     """Of each prompt token after the first; on the first delta only."""
 
 
+class Holdings(_Message, frozen=True):
+    """What a replica's KV cache holds, and what work costs there."""
+
+    kv_tokens: int = 0
+    resident_tokens: int = 0
+    """What is cached of its active conversations."""
+    returning_tokens: int = 0
+    """What those with more than one turn need, cached or not."""
+    marks: bytes = b""
+    """Of the latest conversations, and of their prompts."""
+    backlog_tokens: int = 0
+    """Admitted, and still to be prefilled."""
+    prefill_token_s: float = 0.0001
+    turn_s: float = 1.0
+    """From a first token to a last."""
+
+
 class EngineLoad(_Message, frozen=True):
     replica: str
     running: int
@@ -157,6 +176,12 @@ class EngineLoad(_Message, frozen=True):
     max_queued: int = 0
     table_digest: str = ""
     """Of the tokenizer files that it was started with."""
+    holdings: Holdings | None = None
+    kv_use: float = 0.0
+    """The share of the KV cache that running turns hold."""
+    waiting: int = 0
+    """Turns that the scheduler could run, but for room in the cache or in a step."""
+    preemptions: int = 0
 
 
 encode = msgspec.msgpack.Encoder().encode

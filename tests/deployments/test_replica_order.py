@@ -1,7 +1,7 @@
 from collections import Counter
 
 from guiderail.deployments.ingress.routing.replica_order import Need, order_replicas, pick
-from guiderail.deployments.ingress.routing.view import FRESH_S, PoolView
+from guiderail.deployments.ingress.routing.view import FRESH_S, Outline, PoolView
 from guiderail.deployments.messages import EngineLoad
 
 IDLE = dict.fromkeys("abcd", 0)
@@ -76,9 +76,11 @@ def test_when_all_reports_are_old_the_last_figures_still_count():
 
 def test_a_resumed_turn_goes_where_it_need_not_queue_and_not_where_it_failed():
     view = view_with(queueing=report(4), free=report(3))
-    assert picks(view) == {"queueing", "free"}
-    assert picks(view, resumed=True) == {"free"}
-    assert picks(view, resumed=True, failed=["free"]) == {"queueing"}
+    prompt = Outline(conversation=1, tokens=5000)
+    view.replicas["queueing"].expect(prompt.conversation, prompt.tokens, 0)
+    assert picks(view, prompt=prompt) == {"queueing"}
+    assert picks(view, prompt=prompt, resumed=True) == {"free"}
+    assert picks(view, prompt=prompt, resumed=True, failed=["free"]) == {"queueing"}
 
 
 def test_with_no_replica_to_pick_the_reasons_are_given():

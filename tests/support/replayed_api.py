@@ -64,7 +64,7 @@ def turn_text(family, reasoning, text, calls=()):
 
 class ReplayedRun:
     def __init__(self, pipeline, family, generation):
-        self.model = generation.model
+        self.model, self.replica = generation.model, "replayed"
         self.closed = False
         first = generation.prompts[0]
         self.left_out = family.prompt(first).left_out if isinstance(first, Conversation) else ()

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from guiderail.deployments.engine.trial import Trial
+from guiderail.deployments.ingress.routing.homes import Homes
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
-from guiderail.deployments.ingress.routing.view import PoolView
+from guiderail.deployments.ingress.routing.view import Outline, PoolView
 from guiderail.deployments.ingress.streams import turn
 from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.messages import (
@@ -181,6 +182,7 @@ class Ingress:
     def __init__(self, world):
         self.world, self.tokenized, self.woken, self.sent = world, 0, set(), []
         self.views = {name: PoolView() for name in world.pools}
+        self.homes = Homes()
         self.digests = dict.fromkeys(world.pools, "files")
         for name, view in self.views.items():
             world.pools[name].views.append(view)
@@ -225,7 +227,7 @@ class Ingress:
                 EngineRequest(f"{request_id}-{index}", prepared, sampling)
                 for index in range(choices)
             ]
-            return [turn.Assignment(request, Tokens()) for request in requests]
+            return [turn.Assignment(request, Tokens(), Outline()) for request in requests]
 
         views = {arm: self.views[arm] for arm in arms}
         state = TurnState(Course(talk or request_id, views, self.world.settings, arms[0]))

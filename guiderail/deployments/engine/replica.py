@@ -13,6 +13,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from guiderail.deployments.catalog import read_family
 from guiderail.deployments.engine.config.vllm_arguments import max_running
+from guiderail.deployments.engine.residents import Residents, Stay
 from guiderail.deployments.engine.sampling_rules import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
 from guiderail.deployments.engine.step_counts import StepCounts
@@ -85,6 +86,8 @@ class EngineReplica:
         config = self._llm.model_config
         vocab_size = config.get_vocab_size()
         self._max_model_len: int = config.max_model_len
+        cache = self._llm.vllm_config.cache_config
+        self._residents = Residents((cache.kv_cache_size_tokens or 0) * self._ranks)
         self._rules = SamplingRules(
             vocab_size=vocab_size,
             stop_ids=table.stop_ids,
@@ -105,8 +108,10 @@ class EngineReplica:
         # A resumed turn may come back here under the same id.
         engine_id = f"{request.request_id}-{next(self._serials)}"
         self._in_flight += 1
+        stay = None
         try:
             admitted, prompt = await self._admit(request)
+            stay = Stay(self._residents, request)
             budget = request.thinking_budget
             keeper = budget and BudgetKeeper(self._family, budget, request.generated)
             spent = keeper and keeper.spent
@@ -129,6 +134,8 @@ class EngineReplica:
                 last = self._reply(await self._ticker.next_output(collector), request, cacheable)
                 if keeper and isinstance(last, Delta):
                     last = keeper.within_budget(last)
+                if isinstance(last, Delta):
+                    stay.wrote(last)
                 if not isinstance(last, Delta) or last.finish_reason is not None:
                     break
                 if last.token_ids:
@@ -138,6 +145,8 @@ class EngineReplica:
             last = self._failure(error)
         finally:
             self._in_flight -= 1
+            if stay:
+                stay.end()
             await self._abort(engine_id)
         yield last
 
@@ -156,6 +165,11 @@ class EngineReplica:
             self._max_running,
             self.max_queued,
             self._table_digest,
+            self._residents.holdings(time.monotonic()),
+            # The last step's figures stand while the engine is idle.
+            counts.kv_use if self._in_flight else 0.0,
+            min(counts.waiting, self._in_flight - running),
+            counts.preemptions,
         )
 
     def check_health(self) -> None:

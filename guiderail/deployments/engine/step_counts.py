@@ -7,25 +7,36 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 class StepCounts(StatLoggerBase):
     def __init__(self) -> None:
-        self._running_by_rank: dict[int, int] = {}
+        self._by_rank: dict[int, Any] = {}
         self.reports = 0
         self.steps = 0
         """Those that gave tokens."""
         self.drafted_tokens = 0
         self.accepted_tokens = 0
+        self.preemptions = 0
 
     @property
     def running(self) -> int:
-        return sum(self._running_by_rank.values())
+        return sum(stats.num_running_reqs for stats in self._by_rank.values())
+
+    @property
+    def waiting(self) -> int:
+        return sum(stats.num_waiting_reqs for stats in self._by_rank.values())
+
+    @property
+    def kv_use(self) -> float:
+        """Of the fullest rank, since a turn cannot use another's cache."""
+        return max((stats.kv_cache_usage for stats in self._by_rank.values()), default=0.0)
 
     def record(
         self, scheduler_stats: Any, iteration_stats: Any, *_: Any, engine_idx: int = 0, **__: Any
     ) -> None:
         self.reports += 1
-        if iteration_stats is not None and iteration_stats.num_generation_tokens:
-            self.steps += 1
+        if iteration_stats is not None:
+            self.steps += bool(iteration_stats.num_generation_tokens)
+            self.preemptions += iteration_stats.num_preempted_reqs
         if scheduler_stats is not None:
-            self._running_by_rank[engine_idx] = scheduler_stats.num_running_reqs
+            self._by_rank[engine_idx] = scheduler_stats
             if (drafts := scheduler_stats.spec_decoding_stats) is not None:
                 self.drafted_tokens += drafts.num_draft_tokens
                 self.accepted_tokens += drafts.num_accepted_tokens

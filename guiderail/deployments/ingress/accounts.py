@@ -10,6 +10,7 @@ from typing import Any
 
 from ray.serve.metrics import Counter, Histogram
 
+from guiderail.deployments.ingress.routing.replica_order import REASONS_TO_MOVE
 from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.errors import RequestError
@@ -59,6 +60,11 @@ class Accounts:
             "Requests of which something of this kind was left out, or replaced by a note.",
             tag_keys=("model", "kind"),
         )
+        self._moves = Counter(
+            "guiderail_moves",
+            "Turns that left the replica which held their conversation.",
+            tag_keys=("model", "reason"),
+        )
         self._first_token = Histogram(
             "guiderail_first_token_seconds",
             "Time from a decoded request to its first token.",
@@ -69,6 +75,8 @@ class Accounts:
     def expect(self, route: str, model: str) -> None:
         for counter in self._counters.values():
             start_at_zero(counter, route=route, model=model)
+        for reason in REASONS_TO_MOVE:
+            start_at_zero(self._moves, model=model, reason=reason)
 
     def totals(self) -> ArmTotals:
         return dict(self._totals)
@@ -94,6 +102,10 @@ class Accounts:
             self._add(arm | {"model": run.course.own_arm}, {"fallbacks": 1})
         for kind in {item.partition(":")[0] for item in run.left_out}:
             self._left_out.inc(tags={"model": run.model, "kind": kind})
+        # Choices beyond the first spread out on purpose.
+        for reason in run.turns[0].moves:
+            self._moves.inc(tags={"model": run.model, "reason": reason})
+            self._add(arm, {f"moved_{reason}": 1})
         usage = run.usage
         fits = [turn.choice.fit for turn in run.turns]
         misfits = [misfit.call_index is None for fit in fits for misfit in fit.misfits]
@@ -136,6 +148,12 @@ def arm_report(
         for route, weights in routes.items()
         for model, weight in weights.items()
     ]
+
+
+def moves_report(model: str, replica_totals: Iterable[ArmTotals]) -> dict[str, int]:
+    """How often a model's conversations have moved, by reason."""
+    own = [one for totals in replica_totals for (_, arm), one in totals.items() if arm == model]
+    return {why: int(sum(one.get(f"moved_{why}", 0) for one in own)) for why in REASONS_TO_MOVE}
 
 
 def _figures(total: Mapping[str, float]) -> dict[str, Any]:

@@ -6,9 +6,11 @@ from guiderail import limits
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.contract import PackedPrompt
 from guiderail.deployments.ingress.prompts import Prompts
+from guiderail.deployments.ingress.routing.view import Outline
 from guiderail.deployments.ingress.streams.choice import Choice
 from guiderail.deployments.ingress.streams.turn import Assignment
-from guiderail.deployments.messages import EngineRequest, ThinkingBudget
+from guiderail.deployments.marks import conversation_mark, marks_of
+from guiderail.deployments.messages import EngineRequest, ThinkingBudget, count_ids
 from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
 from guiderail.parsers.dialects.generation import Generation
@@ -42,16 +44,23 @@ async def assign(
         limits.enforce(copied, limits.BYTES_OF_ALL_CHOICES, "bytes of ids and images", "n")
         budget = _budget(family, prompt, generation.thinking_budget, most_thinking)
         ids = memoryview(prepared.prompt).cast("I") if generation.with_tokens else None
+        salt = generation.sampling.cache_salt
+        mark = conversation_mark(conversation, whole.opening, salt)
+        marks = frozenset(marks_of(prepared.prompt, salt))
+        outline = Outline(mark, count_ids(prepared.prompt), marks)
         for sample in range(generation.n):
             sampling = _for_sample(generation.sampling, sample)
             turn_id = f"{request_id}-{len(made)}"
             request = EngineRequest(
-                turn_id, prepared, sampling, thinking_budget=budget, conversation=conversation
+                *(turn_id, prepared, sampling),
+                thinking_budget=budget,
+                conversation=conversation,
+                conversation_mark=mark,
             )
             choice = Choice(
                 family, prompt, generation.stop, sampling, off_loop=True, prompt_ids=ids
             )
-            made.append(Assignment(request, choice))
+            made.append(Assignment(request, choice, outline))
     return made
 
 

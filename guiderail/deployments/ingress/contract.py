@@ -41,6 +41,10 @@ class Run(Source, Protocol):
     def left_out(self) -> tuple[str, ...]:
         """What the model was not shown, as `Prompt.left_out` words it."""
 
+    @property
+    def replica(self) -> str | None:
+        """The one that admitted the first choice."""
+
     async def read(self, timeout: float | None = None) -> list[Step] | None:
         """All that has arrived; nothing after `timeout` seconds of silence; None at the end.
 

@@ -9,7 +9,7 @@ import msgspec
 from ray import serve
 
 from guiderail.deployments.catalog import Catalog
-from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report
+from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report, moves_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.prompts import Prompts
@@ -18,8 +18,9 @@ from guiderail.deployments.ingress.routing.pools import Pools, broadcast
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
 from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.ingress.streams.turn import Turn
+from guiderail.deployments.messages import EngineLoad, Holdings
 from guiderail.deployments.preprocessor.preparation import check_token_ids
-from guiderail.deployments.settings import FRONT_APP, FrontSettings
+from guiderail.deployments.settings import FRONT_APP, FrontSettings, redis_url_on_node
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.generation import Generation
 
@@ -39,6 +40,7 @@ class ClusterPipeline:
         await asyncio.gather(*map(self._pools.watch, models))
         await self._catalog.update(models)
         self.settings = settings
+        self._pools.homes.use(redis_url_on_node(settings.redis_url))
         self._prompts.compile_timeout_s = settings.grammars.compile_timeout_s
         for route, arms in ({name: {name: 1.0} for name in models} | settings.routes).items():
             for model in arms:
@@ -98,7 +100,7 @@ class ClusterPipeline:
         )
         return {
             "models": {
-                name: {"replicas": [msgspec.structs.asdict(load) for load in pool]}
+                name: {"replicas": list(map(_shown, pool)), "moves": moves_report(name, totals)}
                 for name, pool in zip(settings.models, loads, strict=True)
             },
             "arms": arm_report(settings.routes, totals),
@@ -124,3 +126,9 @@ class ClusterPipeline:
         except RequestError:
             return 0
         return sum(one.has_files(digest) for one in self._pools.view(model).replicas.values())
+
+
+def _shown(load: EngineLoad) -> dict[str, Any]:
+    """Without the marks, by which a caller could test guesses at other callers' prompts."""
+    figures = msgspec.structs.asdict(load) | msgspec.structs.asdict(load.holdings or Holdings())
+    return {name: value for name, value in figures.items() if name not in ("holdings", "marks")}

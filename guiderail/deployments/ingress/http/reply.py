@@ -31,6 +31,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _LEFT_OUT_HEADER = b"x-guiderail-left-out"
+_REPLICA_HEADER = b"x-guiderail-replica"
 _BYTES_A_LOGPROB = 100
 
 
@@ -156,5 +157,9 @@ def _bytes_a_token(alternatives: int | None) -> int:
 
 
 def _run_headers(run: Run) -> list[tuple[bytes, bytes]]:
-    told = {ARM_HEADER: quote(run.model, safe="/:@+ "), _LEFT_OUT_HEADER: ", ".join(run.left_out)}
+    told = {
+        ARM_HEADER: quote(run.model, safe="/:@+ "),
+        _REPLICA_HEADER: run.replica,
+        _LEFT_OUT_HEADER: ", ".join(run.left_out),
+    }
     return [(name, text.encode()) for name, text in told.items() if text]

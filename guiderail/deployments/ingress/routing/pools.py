@@ -13,6 +13,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from guiderail import limits
 from guiderail.deployments import messages
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, detached
+from guiderail.deployments.ingress.routing.homes import Homes
 from guiderail.deployments.ingress.routing.turn_state import overloaded
 from guiderail.deployments.ingress.routing.view import PoolView, view_of
 from guiderail.deployments.messages import Declined, EngineLoad, EngineReply, EngineRequest
@@ -26,6 +27,7 @@ Sendable = Union[bytes, "ray.ObjectRef[bytes]"]
 
 class Pools:
     def __init__(self) -> None:
+        self.homes = Homes()
         self._wakers: dict[str, asyncio.Task[bool]] = {}
 
     def view(self, model: str) -> PoolView:

@@ -5,7 +5,8 @@ import random
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from guiderail.deployments.ingress.routing.view import ReplicaView
+from guiderail.deployments.ingress.routing.placement import cheapest
+from guiderail.deployments.ingress.routing.view import Outline, PoolView, ReplicaView
 
 # A replica is much busier once it has this many requests, and a quarter, more than the idlest.
 _SPARE_REQUESTS = 4
@@ -23,6 +24,7 @@ class Need(NamedTuple):
     failed: Collection[str] = ()
     declined: Mapping[str, str] = {}
     """The reasons that replicas gave just now, which are newer than the view."""
+    prompt: Outline = Outline()
 
 
 def _would_queue_a_resumed_turn(replica: ReplicaView, need: Need) -> bool:
@@ -38,42 +40,64 @@ FILTERS: dict[str, Callable[[ReplicaView, Need], bool]] = {
 }
 """The first that holds is the reason why a replica cannot take the turn."""
 
+REASONS_TO_MOVE = (*FILTERS, "busy", "gone")
+
 SCORES: list[Callable[[ReplicaView, Need], float]] = [
     lambda replica, need: not replica.is_fresh(need.now),
     lambda replica, need: replica.name in need.failed,
     _would_queue_a_resumed_turn,
 ]
-"""Lower is better, and each only breaks the ties of those before it."""
+"""Lower is better, and each only breaks the ties of those before it. Cost comes last."""
 
 
 def pick(replicas: Iterable[ReplicaView], need: Need) -> ReplicaView | set[str]:
     """The best replica, or else the reasons why none can take the turn."""
     reasons: set[str] = set()
-    by_score: dict[tuple[float, ...], dict[str, ReplicaView]] = {}
+    by_score: dict[tuple[float, ...], list[ReplicaView]] = {}
     for replica in replicas:
-        against = (reason for reason, holds in FILTERS.items() if holds(replica, need))
-        if reason := next(against, need.declined.get(replica.name)):
+        if reason := _reason_against(replica, need):
             reasons.add(reason)
         else:
             scores = tuple(score(replica, need) for score in SCORES)
-            by_score.setdefault(scores, {})[replica.name] = replica
+            by_score.setdefault(scores, []).append(replica)
     if not by_score:
         return reasons
-    best = by_score[min(by_score)]
+    best = {one.name: one for one in cheapest(by_score[min(by_score)], need.prompt, need.now)}
     loads = {name: replica.load for name, replica in best.items()}
-    return best[order_replicas(loads, need.conversation, ())[0]]
+    much_busier = _much_busier(loads.values())
+    ranked = [best[name] for name in order_replicas(loads, need.conversation, ())]
+    homes = (one for one in ranked if one.is_home_of(need.prompt, need.now))
+    return next((one for one in homes if one.load < much_busier), ranked[0])
+
+
+def reason_for_move(pool: PoolView, chosen: ReplicaView, need: Need) -> str | None:
+    """Why a conversation leaves the replica that holds it. None if it stays, or is new."""
+    if chosen.is_home_of(need.prompt, need.now):
+        return None
+    if homes := pool.homes_of(need.prompt, need.now):
+        return _reason_against(homes[0], need) or "busy"
+    has_lost_home = any(one.is_home_of(need.prompt, need.now) for one in pool.departed)
+    return "gone" if has_lost_home else None
+
+
+def _reason_against(replica: ReplicaView, need: Need) -> str | None:
+    against = (reason for reason, holds in FILTERS.items() if holds(replica, need))
+    return next(against, need.declined.get(replica.name))
+
+
+def _much_busier(loads: Iterable[int]) -> float:
+    return min(loads, default=0) * _SPARE_SHARE + _SPARE_REQUESTS
 
 
 def order_replicas(
     loads: Mapping[str, int], affinity: str | None, avoid: Collection[str]
 ) -> list[str]:
-    """The conversation's own replica unless it is much busier; replicas to avoid come last.
+    """Breaks ties in cost: by a hash, but the much busier later, and those to avoid last.
 
     Every ingress ranks replicas alike for one conversation (rendezvous hashing), with no state
     to share, and a replica that comes or goes moves only its own share.
     """
-    usable = [load for replica, load in loads.items() if replica not in avoid]
-    much_busier = min(usable, default=0) * _SPARE_SHARE + _SPARE_REQUESTS
+    much_busier = _much_busier(load for replica, load in loads.items() if replica not in avoid)
 
     def rank(replica: str) -> tuple[bool, int, bytes]:
         load = loads[replica]

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from guiderail.deployments.ingress.routing.replica_order import Need, pick
-from guiderail.deployments.ingress.routing.view import PoolView, ReplicaView
+from guiderail.deployments.ingress.routing.replica_order import Need, pick, reason_for_move
+from guiderail.deployments.ingress.routing.view import Outline, PoolView, ReplicaView
 from guiderail.deployments.messages import Declined
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import ENGINES_LOST, RequestError
@@ -26,6 +26,10 @@ class Prepare(NamedTuple):
 
 class Send(NamedTuple):
     replica: ReplicaView
+    new_tokens: int
+    """Those of the prompt that it seems not to have cached."""
+    moves_for: str | None
+    """Why the conversation leaves another replica, if it does."""
 
 
 class Wait(NamedTuple):
@@ -83,6 +87,7 @@ class TurnState:
     course: Course
     table_digest: str | None = None
     """Of the files that the prompt was tokenized with; None while it is not."""
+    prompt: Outline = field(default_factory=Outline)
     is_held: bool = False
     """A replica has admitted the attempt that is under way."""
     resumed: bool = False
@@ -110,9 +115,11 @@ class TurnState:
             if course.pool.is_full(now):
                 raise overloaded(course.model)
             return Prepare(course.model)
-        picked = pick(course.pool.replicas.values(), self._need(self.table_digest, now))
+        need = self._need(self.table_digest, now)
+        picked = pick(course.pool.replicas.values(), need)
         if isinstance(picked, ReplicaView):
-            return Send(picked)
+            new_tokens = picked.new_tokens(self.prompt, now)
+            return Send(picked, new_tokens, reason_for_move(course.pool, picked, need))
         if picked & {"full", "busy"}:
             if not course.accepted and not self.resumed:
                 raise overloaded(course.model)
@@ -182,9 +189,8 @@ class TurnState:
         course = self.course
         spared = course.spared if course.suspect or len(course.pool.replicas) > 1 else None
         failed = [name for name, _ in self.losses]
-        return Need(
-            now, course.conversation, table_digest, self.resumed, spared, failed, self._declined
-        )
+        history = self.resumed, spared, failed, self._declined
+        return Need(now, course.conversation, table_digest, *history, self.prompt)
 
     def _wait(self, most_s: float) -> Wait:
         self._declined.clear()

@@ -2,19 +2,34 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
-from guiderail.deployments.messages import EngineLoad
+from guiderail.deployments.marks import tokens_up_to, unpack_marks
+from guiderail.deployments.messages import EngineLoad, Holdings
 
 FRESH_S = 5.0
 # A replica that failed a call is left alone until its next report, or this long if none come.
 SHUNNED_S = 10.0
+# Time for a replica's reports to show a conversation that was sent there.
+EXPECTED_S = 10
+_MOST_DEPARTED = 64
 
 Report = tuple[float, EngineLoad]
 """A load, after the replica's own time of taking it, which tells a new report from a repeat."""
+
+
+class Outline(NamedTuple):
+    """A prompt, as far as placement needs it."""
+
+    conversation: int = -1
+    """The conversation's mark."""
+    tokens: int = 0
+    marks: frozenset[int] = frozenset()
 
 
 @dataclass
@@ -29,6 +44,16 @@ class ReplicaView:
     most_own: int = 0
     others: int = 0
     """The turns of other ingresses, as last reported."""
+    holdings: Holdings = field(default_factory=Holdings)
+    marks: frozenset[int] = frozenset()
+    own_backlog: int = 0
+    """The new tokens of this ingress's turns that have no first token yet."""
+    _others_backlog: int = 0
+    _most_own_backlog: int = 0
+    _unreported: list[int] = field(default_factory=lambda: [0, 0])
+    """New tokens sent since the last report but one, as the last may have been taken earlier."""
+    _expected: dict[int, tuple[int, float]] = field(default_factory=dict)
+    """Conversations that were just sent there, with their tokens and until when that counts."""
 
     @property
     def load(self) -> int:
@@ -52,6 +77,37 @@ class ReplicaView:
         places = self.report.max_running + self.report.max_queued if self.report else math.inf
         return max(0, places - (self.load if self.is_fresh(now) else self.own))
 
+    @property
+    def fill(self) -> float:
+        """The share of its KV cache that active conversations take. Unknown counts as full."""
+        size = self.holdings.kv_tokens
+        return (self.holdings.resident_tokens + sum(self._unreported)) / size if size else 1
+
+    def backlog_s(self, token_s: float, now: float) -> float:
+        """Until it has prefilled what came before. It has worked on since its report."""
+        worked_s = now - self.heard_at if self.is_fresh(now) else 0
+        return self.own_backlog * token_s + max(0, self._others_backlog * token_s - worked_s)
+
+    def is_home_of(self, prompt: Outline, now: float) -> bool:
+        return prompt.conversation in self.marks or bool(self._expected_tokens(prompt, now))
+
+    def new_tokens(self, prompt: Outline, now: float) -> int:
+        """What it would have to prefill."""
+        cached = tokens_up_to(max(prompt.marks & self.marks, default=0))
+        if prompt.conversation not in self.marks:
+            cached = max(cached, self._expected_tokens(prompt, now))
+        return max(0, prompt.tokens - cached)
+
+    def expect(self, conversation: int, tokens: int, now: float) -> None:
+        self._expected[conversation] = tokens, now + EXPECTED_S
+
+    def begin_turn(self, new_tokens: int) -> None:
+        self.own += 1
+        self.most_own = max(self.most_own, self.own)
+        self.own_backlog += new_tokens
+        self._most_own_backlog = max(self._most_own_backlog, self.own_backlog)
+        self._unreported[-1] += new_tokens
+
     def shun(self, now: float) -> None:
         self.shunned_until = now + SHUNNED_S
 
@@ -66,6 +122,20 @@ class ReplicaView:
             # Turns of ours that ended while the report was on its way must not pass for others'.
             self.others = max(0, report.running + report.queued - self.most_own)
             self.most_own = self.own
+            self._hear_holdings(report.holdings or Holdings(), now)
+
+    def _hear_holdings(self, holdings: Holdings, now: float) -> None:
+        if holdings.marks != self.holdings.marks:
+            self.marks = unpack_marks(holdings.marks)
+        self.holdings = holdings
+        self._others_backlog = max(0, holdings.backlog_tokens - self._most_own_backlog)
+        self._most_own_backlog = self.own_backlog
+        self._unreported = [self._unreported[-1], 0]
+        self._expected = {mark: one for mark, one in self._expected.items() if now < one[1]}
+
+    def _expected_tokens(self, prompt: Outline, now: float) -> int:
+        tokens, until = self._expected.get(prompt.conversation, (0, now))
+        return tokens if now < until else 0
 
 
 class PoolView:
@@ -74,10 +144,13 @@ class PoolView:
         """Those that take new turns, so none that starts or drains."""
         self.preparing = 0
         """Requests that are being tokenized, each of which holds a place."""
+        self.departed: deque[ReplicaView] = deque(maxlen=_MOST_DEPARTED)
+        """Kept only to tell why a conversation has moved."""
         self.is_known = False
         self._changes = asyncio.Event(), asyncio.Event()
 
     def update(self, reports: Mapping[str, Report | None], now: float) -> None:
+        self.departed.extend(one for name, one in self.replicas.items() if name not in reports)
         self.replicas = {name: self.replicas.get(name) or ReplicaView(name) for name in reports}
         for name, report in reports.items():
             if report:
@@ -87,6 +160,9 @@ class PoolView:
 
     def up(self, now: float) -> list[ReplicaView]:
         return [replica for replica in self.replicas.values() if replica.is_up(now)]
+
+    def homes_of(self, prompt: Outline, now: float) -> list[ReplicaView]:
+        return [replica for replica in self.replicas.values() if replica.is_home_of(prompt, now)]
 
     def is_full(self, now: float) -> bool:
         rooms = [replica.room(now) for replica in self.up(now)]

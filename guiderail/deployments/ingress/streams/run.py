@@ -43,6 +43,11 @@ class EngineRun:
         return self.course.model
 
     @property
+    def replica(self) -> str | None:
+        admitted = self.turns[0].admitted
+        return admitted.replica if admitted else None
+
+    @property
     def left_out(self) -> tuple[str, ...]:
         """Only a conversation has any, and a request has one conversation at most."""
         return self.turns[0].assignments[0].request.prepared.left_out

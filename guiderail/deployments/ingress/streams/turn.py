@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from guiderail.deployments.ingress.routing.turn_state import Prepare, Send, TurnState, Wait
-from guiderail.deployments.ingress.routing.view import ReplicaView
+from guiderail.deployments.ingress.routing.view import Outline, ReplicaView
 from guiderail.deployments.ingress.streams.choice import Choice
 from guiderail.deployments.messages import Admitted, Declined, Delta, EngineRequest, count_ids
 from guiderail.errors import RequestError
@@ -30,6 +30,7 @@ Emit = Callable[[Sequence[ChoiceEvent]], None]
 class Assignment(NamedTuple):
     request: EngineRequest
     choice: Choice
+    prompt: Outline
 
 
 @dataclass
@@ -42,7 +43,10 @@ class Turn:
     """Its own is the first."""
     admitted: Admitted | None = None
     cached_tokens: int = 0
+    moves: list[str] = field(default_factory=list)
+    """Why it left the replica that held its conversation, each time that it did."""
     _quiet_s: float = 0
+    _backlog: int = 0
 
     @property
     def choice(self) -> Choice:
@@ -59,15 +63,18 @@ class Turn:
         if (rest := self.assignments[1:]) and self.admitted:
             # Side by side, they could kill every engine before the first loss is known.
             course.spare_one(self.admitted.replica, time.monotonic())
-        return [Turn(TurnState(course, digest), self.pools, self.prepare, [one]) for one in rest]
+        return [
+            Turn(TurnState(course, digest, one.prompt), self.pools, self.prepare, [one])
+            for one in rest
+        ]
 
     async def run(self, emit: Emit, on_admitted: Callable[[], None]) -> None:
         while not (self.assignments and self.choice.finished):
             match self.state.next(time.monotonic()):
                 case Prepare(model):
                     await self._prepare(model)
-                case Send(replica):
-                    await self._send(replica, emit, on_admitted)
+                case Send() as step:
+                    await self._send(step, emit, on_admitted)
                 case Wait(most_s):
                     await self._wait(most_s)
 
@@ -78,6 +85,9 @@ class Turn:
         course.pool.preparing += 1
         try:
             self.assignments = made = await self.prepare(model)
+            if made:
+                self.state.prompt = made[0].prompt
+                await self.pools.homes.recall(model, course.pool, made[0].prompt)
         finally:
             course.pool.preparing -= 1
         digest = made[0].request.prepared.table_digest if made else None
@@ -93,21 +103,22 @@ class Turn:
             self.pools.wake(course.model, most_s)
         await course.pool.changed(min(most_s, 4 * _LOOK_S), ahead=ahead)
 
-    async def _send(
-        self, replica: ReplicaView, emit: Emit, on_admitted: Callable[[], None]
-    ) -> None:
-        state, course, (request, choice) = self.state, self.state.course, self.assignments[0]
-        so_far = tuple(choice.generated)
+    async def _send(self, step: Send, emit: Emit, on_admitted: Callable[[], None]) -> None:
+        state, course, (request, choice, _) = self.state, self.state.course, self.assignments[0]
+        replica, so_far = step.replica, tuple(choice.generated)
         request = replace(request, generated=so_far, resumed=state.resumed, on_trial=state.on_trial)
         replies = self.pools.generate(course.model, replica.name, request)
         ending = Declined(replica.name, "silent")
-        async with self._attempt_at(replica), aclosing(replies):
+        async with self._attempt(step), aclosing(replies):
             async for reply in replies:
                 self._quiet_s = 0
                 if isinstance(reply, Delta):
+                    if self._backlog and reply.token_ids:
+                        self._end_backlog(replica)
                     self._take(reply, emit)
                 elif isinstance(reply, Admitted):
                     self.admitted = reply
+                    self._settle(step)
                     if replica.report:
                         choice.room = replica.report.max_model_len - reply.prompt_tokens
                 elif isinstance(reply, Declined):
@@ -129,6 +140,19 @@ class Turn:
             )
         state.declined(replica, ending, choice.completion_tokens, time.monotonic())
 
+    def _settle(self, step: Send) -> None:
+        course, prompt = self.state.course, self.state.prompt
+        if step.moves_for:
+            self.moves.append(step.moves_for)
+        if prompt.conversation not in step.replica.marks:
+            step.replica.expect(prompt.conversation, prompt.tokens, time.monotonic())
+            if len(course.pool.replicas) > 1:
+                self.pools.homes.announce(course.model, step.replica.name, prompt)
+
+    def _end_backlog(self, replica: ReplicaView) -> None:
+        replica.own_backlog -= self._backlog
+        self._backlog = 0
+
     def _take(self, delta: Delta, emit: Emit) -> None:
         if delta.finish_reason == "error":
             message = "The engine ended this request; its grammar may be too costly to follow"
@@ -138,8 +162,9 @@ class Turn:
         emit(self.choice.feed(delta))
 
     @asynccontextmanager
-    async def _attempt_at(self, replica: ReplicaView) -> AsyncIterator[None]:
+    async def _attempt(self, step: Send) -> AsyncIterator[None]:
         """Holds a place in the view, and breaks the attempt off when the state gives up on it."""
+        replica, self._backlog = step.replica, step.new_tokens
 
         async def watch() -> None:
             while not self.state.gives_up(replica, self._quiet_s, time.monotonic()):
@@ -148,8 +173,7 @@ class Turn:
             limit.reschedule(0)
 
         self._quiet_s, watcher = 0, asyncio.create_task(watch())
-        replica.own += 1
-        replica.most_own = max(replica.most_own, replica.own)
+        replica.begin_turn(step.new_tokens)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as limit:
@@ -157,5 +181,6 @@ class Turn:
         finally:
             watcher.cancel()
             replica.own -= 1
+            self._end_backlog(replica)
             if self.state.is_held:
                 self.state.course.pool.notify()
