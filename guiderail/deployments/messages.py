@@ -162,6 +162,10 @@ class Holdings(_Message, frozen=True):
     """From a first token to a last."""
 
 
+PROMPT_SOURCES = ("gpu", "host", "directory", "transferred", "computed")
+"""Where a prompt token's KV came from. On a CPU, `gpu` is the engine's own prefix cache."""
+
+
 class EngineLoad(_Message, frozen=True):
     replica: str
     running: int
@@ -182,6 +186,8 @@ class EngineLoad(_Message, frozen=True):
     waiting: int = 0
     """Turns that the scheduler could run, but for room in the cache or in a step."""
     preemptions: int = 0
+    prompt_tokens: dict[str, int] = {}
+    """Of the turns that have reached a first token, by each of `PROMPT_SOURCES`."""
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -15,6 +15,7 @@ from guiderail.cluster.client.rollout import count_states
 from guiderail.cluster.errors import ClusterError
 from guiderail.cluster.manifests.serve_config import INGRESS, OUR_IMPORT_PATHS, Json
 from guiderail.deployments.ingress.http.keys import read_keys
+from guiderail.deployments.messages import PROMPT_SOURCES
 from guiderail.deployments.settings import (
     API_KEYS_VARIABLE,
     ENGINE_DEPLOYMENT,
@@ -42,6 +43,7 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
             name = deployed["args"]["model"]
             load = live.get("models", {}).get(name, {}).get("replicas", [])
             models[name] = _deployment(engines or app) | {"load": load}
+            models[name]["prompt_tokens"] = _by_source(load)
     return {
         "url": url,
         "dashboard_url": dashboard.url,
@@ -67,6 +69,12 @@ def _deployment(details: Json) -> Json:
             for replica in details.get("replicas", [])
         ],
     }
+
+
+def _by_source(load: list[Json]) -> dict[str, int]:
+    """A replica of an earlier release does not count them."""
+    counts = [replica.get("prompt_tokens", {}) for replica in load]
+    return {source: sum(one.get(source, 0) for one in counts) for source in PROMPT_SOURCES}
 
 
 def api_key(dashboard: Dashboard, front: Json | None) -> str | None:
@@ -110,6 +118,14 @@ def print_status(status: Json, *, as_json: bool) -> None:
             (
                 [name, *_replica_cells(model), _total(model, "running"), _total(model, "queued")]
                 for name, model in status["models"].items()
+            ),
+        ),
+        _table(
+            ["Prompt tokens", "GPU", *map(str.title, PROMPT_SOURCES[1:])],
+            (
+                [name, *model["prompt_tokens"].values()]
+                for name, model in status["models"].items()
+                if any(model.get("prompt_tokens", {}).values())
             ),
         ),
         _table(

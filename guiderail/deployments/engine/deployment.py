@@ -15,7 +15,7 @@ from guiderail.deployments.engine.config.vllm_arguments import (
     set_environment,
 )
 from guiderail.deployments.engine.trial import Trial
-from guiderail.deployments.messages import EngineLoad, encode, engine_requests
+from guiderail.deployments.messages import PROMPT_SOURCES, EngineLoad, encode, engine_requests
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node
 
@@ -86,8 +86,8 @@ class Engine:
 
 class _LoadMetrics:
     def __init__(self, model: str) -> None:
-        def metric(kind: Any, name: str, description: str) -> Any:
-            made = kind(f"guiderail_engine_{name}", description, tag_keys=("model",))
+        def metric(kind: Any, name: str, description: str, *tags: str) -> Any:
+            made = kind(f"guiderail_engine_{name}", description, tag_keys=("model", *tags))
             made.set_default_tags({"model": model})
             return made
 
@@ -95,6 +95,11 @@ class _LoadMetrics:
         self._queued = metric(metrics.Gauge, "queued_requests", "Admitted requests that wait.")
         self._drafted = metric(metrics.Counter, "drafted_tokens", "Draft tokens checked.")
         self._accepted = metric(metrics.Counter, "accepted_tokens", "Draft tokens accepted.")
+        self._prompts = metric(
+            metrics.Counter, "prompt_tokens", "Prompt tokens, by their KV's source.", "source"
+        )
+        for source in PROMPT_SOURCES:
+            start_at_zero(self._prompts, model=model, source=source)
         start_at_zero(self._drafted, model=model)
         start_at_zero(self._accepted, model=model)
         self._last = EngineLoad("", 0, 0, 0)
@@ -106,4 +111,7 @@ class _LoadMetrics:
             self._drafted.inc(drafted)
         if accepted := load.accepted_tokens - self._last.accepted_tokens:
             self._accepted.inc(accepted)
+        for source, tokens in load.prompt_tokens.items():
+            if new := tokens - self._last.prompt_tokens.get(source, 0):
+                self._prompts.inc(new, {"source": source})
         self._last = load

@@ -170,6 +170,7 @@ class EngineReplica:
             counts.kv_use if self._in_flight else 0.0,
             min(counts.waiting, self._in_flight - running),
             counts.preemptions,
+            dict(counts.prompt_tokens),
         )
 
     def check_health(self) -> None:

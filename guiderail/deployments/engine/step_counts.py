@@ -4,6 +4,10 @@ from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from guiderail.deployments.messages import PROMPT_SOURCES
+
+_TIERS = {"host": "host", "disk": "directory"}
+
 
 class StepCounts(StatLoggerBase):
     def __init__(self) -> None:
@@ -14,6 +18,7 @@ class StepCounts(StatLoggerBase):
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self.preemptions = 0
+        self.prompt_tokens = dict.fromkeys(PROMPT_SOURCES, 0)
 
     @property
     def running(self) -> int:
@@ -35,11 +40,16 @@ class StepCounts(StatLoggerBase):
         if iteration_stats is not None:
             self.steps += bool(iteration_stats.num_generation_tokens)
             self.preemptions += iteration_stats.num_preempted_reqs
+            self.prompt_tokens["gpu"] += iteration_stats.prompt_token_stats.local_cache_hit
+            self.prompt_tokens["computed"] += iteration_stats.prompt_token_stats.computed
         if scheduler_stats is not None:
             self._by_rank[engine_idx] = scheduler_stats
             if (drafts := scheduler_stats.spec_decoding_stats) is not None:
                 self.drafted_tokens += drafts.num_draft_tokens
                 self.accepted_tokens += drafts.num_accepted_tokens
+            if (reads := scheduler_stats.connector_prefix_cache_stats) is not None:
+                for source, tokens in reads.hits_by_source.items():
+                    self.prompt_tokens[_TIERS.get(source.value, "transferred")] += tokens
 
     def log_engine_initialized(self) -> None:
         pass

@@ -13,6 +13,7 @@ from guiderail.deployments.engine.core.grammar_drafts import GrammarDrafter
 from guiderail.deployments.engine.core.lease_scheduler import LeaseScheduler
 from guiderail.deployments.engine.core.process import CoreSetup
 from guiderail.deployments.engine.core.request_masks import Mask, MaskKit, RequestMasks
+from guiderail.deployments.engine.core.source_scheduler import SourceScheduler
 from guiderail.deployments.engine.core.step_masks import StepMasks
 from guiderail.deployments.settings import redis_url_on_node
 from guiderail.grammar_cache.loader import GrammarLoader
@@ -44,6 +45,8 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
     if setup.grammar_drafts:
         on_v2 = vllm_version.uses_v2_runner(vllm_config)
         ours = DraftRowScheduler if on_v2 else GrammarDraftScheduler
+    if vllm_config.kv_transfer_config:
+        ours = type(f"Source{ours.__name__}", (SourceScheduler, ours), {})
     if setup.hands_off:
         ours = type(f"Lease{ours.__name__}", (LeaseScheduler, ours), {})
     if vllm_config.scheduler_config.async_scheduling:

@@ -1,0 +1,35 @@
+"""Counts the KV that a connector gave a request only once the request has its first token.
+
+vLLM counts a read when it begins, so one that fails and is recomputed would look like a success.
+"""
+
+from collections import Counter
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+
+class SourceScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._reads: dict[Any, tuple[Any, dict[Any, int]]] = {}
+        sources_of = self.connector.get_external_cache_hit_sources
+
+        def note_read(request: Any, tokens: int) -> Any:
+            sources = sources_of(request, tokens)
+            self._reads[request] = request.prefill_stats, sources
+            return sources
+
+        self.connector.get_external_cache_hit_sources = note_read
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        used: Counter[Any] = Counter()
+        for request, (prefill, sources) in list(self._reads.items()):
+            has_begun = request.prefill_stats is None
+            if has_begun and prefill and prefill.num_external_cached_tokens:
+                used.update(sources)
+            if has_begun or request.is_finished():
+                del self._reads[request]
+        if (stats := super().make_stats(*args, **kwargs)) is not None:
+            stats.connector_prefix_cache_stats.hits_by_source = dict(used)
+        return stats
