@@ -1,4 +1,4 @@
-"""The most that one request may hold. `docs/api.md` lists these for clients.
+"""The most that one request may hold. `docs/limits.md` lists these for clients.
 
 Each is above what an agent conversation of a million tokens needs.
 """
@@ -25,6 +25,7 @@ BYTES_OF_ALL_CHOICES = 256 * MIB
 """Each choice carries its own copy of the prompt's ids and images to an engine."""
 STOP_STRINGS = 64
 STOP_CHARACTERS = 1024
+# vLLM's GPU sampler has tables of these sizes, and a longer list raises in the middle of a step.
 STOP_TOKEN_IDS = 128
 LOGIT_BIASES = 1024
 TOP_LOGPROBS = 20
@@ -35,7 +36,8 @@ CONSTRAINT_CHARACTERS = 8 * MIB
 IMAGES = 512
 IMAGE_BYTES = 20 * MIB
 IMAGE_PIXELS = 64_000_000
-ALL_IMAGE_PIXELS = 1_000_000_000
+ALL_IMAGE_PIXELS = 500_000_000
+"""A small file can unpack to gigabytes, and an engine holds all of a request's images at once."""
 
 
 def enforce(count: int, limit: int, what: str, param: str | None, *, status: int = 400) -> None:

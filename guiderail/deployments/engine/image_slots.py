@@ -10,12 +10,11 @@ from typing import Any
 from PIL import Image
 from vllm.multimodal.media import ImageMediaIO
 
+from guiderail import limits
 from guiderail.errors import RequestError
 
 # Pillow reads more, some through outside programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-# A small file can unpack to gigabytes, and a request's images are all in memory at once.
-_MOST_PIXELS = 500_000_000
 
 
 async def with_images(llm: Any, token_ids: list[int], files: tuple[bytes, ...]) -> dict[str, Any]:
@@ -42,9 +41,7 @@ def decode_images(files: tuple[bytes, ...], mode: str | None) -> list[Any]:
     for number, file in enumerate(files, 1):
         with _blaming_image(number), Image.open(BytesIO(file), formats=_FORMATS) as header:
             pixels += header.width * header.height
-    if pixels > _MOST_PIXELS:
-        message = f"The images may have at most {_MOST_PIXELS:,} pixels in all."
-        raise RequestError(message, param="prompt")
+    limits.enforce(pixels, limits.ALL_IMAGE_PIXELS, "pixels in all images", "prompt")
     images = []
     for number, file in enumerate(files, 1):
         with _blaming_image(number):

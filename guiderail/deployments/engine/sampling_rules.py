@@ -1,29 +1,23 @@
 """From our sampling values to vLLM's, refusing what vLLM would refuse or die of."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from guiderail import limits
 from guiderail.deployments.messages import EngineRequest
 from guiderail.errors import RequestError
+from guiderail.parsers.dialects.sampling_fields import SamplingOptions, verify
 from guiderail.parsers.sampling import Sampling
 
-# vLLM's GPU sampler has tables of these sizes, and a longer list raises in the middle of a step.
-_MOST_BIASED_TOKENS = 1024
-_MOST_STOP_IDS = 128
 # The sampler works in float32, where smaller values round to zero.
 _LEAST_TOP_P = 1e-9
 
-_RANGES = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
+_AS_IN_THE_API = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed")
+_WIDER_RANGES = {
     # Further out, logits overflow to infinity and no token can be drawn.
     "repetition_penalty": (1e-6, 1e6),
     "top_k": (-1, 2**64),
-    "seed": (-(2**63), 2**63 - 1),
     "max_tokens": (1, 2**64),
     "min_tokens": (0, 2**64),
 }
@@ -46,7 +40,10 @@ class SamplingRules:
 
     def check(self, request: EngineRequest) -> None:
         sampling = request.sampling
-        for name, (least, most) in _RANGES.items():
+        shared = {name: getattr(sampling, name) for name in _AS_IN_THE_API}
+        biases = {str(token_id): bias for token_id, bias in (sampling.logit_bias or {}).items()}
+        verify(SamplingOptions(**shared, logit_bias=biases))
+        for name, (least, most) in _WIDER_RANGES.items():
             value = getattr(sampling, name)
             if value is not None and not least <= value <= most:
                 raise RequestError(f"{name} must be from {least} to {most}.", param=name)
@@ -107,19 +104,12 @@ class SamplingRules:
         }
 
     def _check_tokens(self, sampling: Sampling) -> None:
-        biases = sampling.logit_bias or {}
-        self._check_ids("logit_bias", biases, _MOST_BIASED_TOKENS)
-        if not all(-100 <= bias <= 100 for bias in biases.values()):
-            raise RequestError("logit_bias values must be from -100 to 100.", param="logit_bias")
-        most_stops = _MOST_STOP_IDS - len(self.stop_ids)
-        self._check_ids("stop_token_ids", sampling.stop_token_ids, most_stops)
-
-    def _check_ids(self, param: str, token_ids: Collection[int], most: int) -> None:
-        if len(token_ids) > most:
-            raise RequestError(f"{param} may name at most {most} tokens.", param=param)
-        for token_id in token_ids:
-            if not 0 <= token_id < self.vocab_size:
-                raise outside_vocabulary(token_id, self.vocab_size, param)
+        most_stops = limits.STOP_TOKEN_IDS - len(self.stop_ids)
+        limits.enforce(len(sampling.stop_token_ids), most_stops, "ids", "stop_token_ids")
+        for param in ("logit_bias", "stop_token_ids"):
+            for token_id in getattr(sampling, param) or ():
+                if not 0 <= token_id < self.vocab_size:
+                    raise outside_vocabulary(token_id, self.vocab_size, param)
 
 
 def outside_vocabulary(token_id: int, vocab_size: int, param: str) -> RequestError:

@@ -175,7 +175,7 @@ def test_an_image_is_passed_on_as_its_file():
         (lambda: ["data:image/png;base64,AAAA"], "not a PNG"),
         (lambda: ["data:image/png;base64,é"], "not valid base64"),
         (lambda: [blank_png(8001, 8000)], "pixels in an image"),
-        (lambda: [blank_png(4000, 4000)] * 63, "pixels in all images"),
+        (lambda: [blank_png(4000, 4000)] * 32, "pixels in all images"),
         (lambda: [blank_png(1, 1)] * (limits.IMAGES + 1), "images in a request"),
         (lambda: ["data:image/png;base64," + "A" * 28 * limits.MIB], "bytes in an image"),
     ],

@@ -119,6 +119,14 @@ async def test_half_a_character_in_old_arguments_is_mended(api, model):
     assert "\ufffd" in await shown(api, api.responses(model=model, input=[*HELLO, cut]))
 
 
+async def test_past_the_limit_on_pixels_the_oldest_images_go(api, monkeypatch):
+    monkeypatch.setattr(limits, "ALL_IMAGE_PIXELS", 2)
+    history = [*HELLO, *[call("chat"), result("chat", [image("chat")])] * 3]
+    text = await shown(api, ask(api, "chat", history, "kimi_k3"))
+    assert len(prompt_of(api).images) == 2
+    assert text.rindex(note("image")) < text.index("image_placeholder")
+
+
 async def test_past_the_limit_the_oldest_images_go_in_batches(api):
     texts = []
     for count in (limits.IMAGES + 1, limits.IMAGES + 2):
