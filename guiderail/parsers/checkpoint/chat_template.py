@@ -141,13 +141,7 @@ class ChatTemplate:
         return rendered + str(begun.get("content", ""))
 
     def encode(self, rendered: str) -> list[int]:
-        token_ids: list[int] = []
-        for position, piece in enumerate(self._stand_in.split(rendered)):
-            if position % 2:
-                token_ids.append(int(piece))
-            elif piece:
-                token_ids += self._vocabulary.encode_text(piece)
-        return token_ids
+        return self._vocabulary.encode_split(self._stand_in.split(rendered), int)
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         try:

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,8 @@ from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 
 SEGMENT_CACHE_BYTES = 128 << 20
 _CACHE_ENTRY_OVERHEAD = 400
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
-_tokens_left: ContextVar[int | None] = ContextVar("tokens_left", default=None)
+_tokens_left = ContextVar("tokens_left", default=sys.maxsize)
 
 
 class TooManyTokens(Exception):
@@ -42,10 +42,9 @@ def token_ceiling(tokens: int) -> Iterator[None]:
 
 
 def _counted(token_ids: list[int]) -> list[int]:
-    if (left := _tokens_left.get()) is not None:
-        if len(token_ids) > left:
-            raise TooManyTokens
-        _tokens_left.set(left - len(token_ids))
+    if (left := _tokens_left.get() - len(token_ids)) < 0:
+        raise TooManyTokens
+    _tokens_left.set(left)
     return token_ids
 
 
@@ -75,29 +74,20 @@ class _FileVocabulary(Vocabulary):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _encode(self, text: str) -> list[int]: ...
+    def _encode(self, text: str) -> Iterator[list[int]]:
+        """A piece at a time, so that a ceiling can end it early."""
 
     def encode_text(self, text: str) -> list[int]:
         with self._lock:
             known = self._segments.get(text)
         if known is not None:
             return _counted(known[0].tolist())
-        # JSON can spell half of a surrogate pair, which UTF-8 cannot.
-        token_ids = self._encode(text if text.isascii() else _SURROGATE.sub("\ufffd", text))
+        token_ids = list(chain.from_iterable(map(_counted, self._encode(text))))
         size = sys.getsizeof(text) + 4 * len(token_ids) + _CACHE_ENTRY_OVERHEAD
         if size <= self._segments.maxsize:
             entry = (array("I", token_ids), size)
             with self._lock:
                 self._segments[text] = entry
-        return token_ids
-
-    def encode_markup(self, text: str) -> list[int]:
-        token_ids: list[int] = []
-        for position, piece in enumerate(self.marker_pattern.split(text)):
-            if position % 2:
-                token_ids.append(self.controls[piece])
-            elif piece:
-                token_ids += self.encode_text(piece)
         return token_ids
 
 
@@ -139,13 +129,11 @@ class JsonVocabulary(_FileVocabulary):
         steps = decoder.get("decoders", [decoder]) if decoder else []
         return any(step["type"] == "ByteLevel" for step in steps)
 
-    def _encode(self, text: str) -> list[int]:
-        token_ids: list[int] = []
+    def _encode(self, text: str) -> Iterator[list[int]]:
         for piece in _pieces(text, self._words_stay_apart):
             # Unlike `encode`, this lets other threads run and works out no offsets.
             (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
-            token_ids += _counted(encoding.ids)
-        return token_ids
+            yield encoding.ids
 
 
 _PIECE = 32_000
@@ -222,8 +210,5 @@ class TiktokenVocabulary(_FileVocabulary):
                 special_ids.add(index)
         super().__init__(tokens, controls, frozenset(special_ids), width, stop_ids)
 
-    def _encode(self, text: str) -> list[int]:
-        token_ids: list[int] = []
-        for chunk in _kimi_chunks(text):
-            token_ids += _counted(self._encoding.encode_ordinary(chunk))
-        return token_ids
+    def _encode(self, text: str) -> Iterator[list[int]]:
+        return map(self._encoding.encode_ordinary, _kimi_chunks(text))

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 from guiderail.grammar_cache.token_table import TokenTable
@@ -19,9 +19,19 @@ class Vocabulary(ABC):
     def encode_text(self, text: str) -> list[int]:
         """Ordinary tokens only, whatever the text spells."""
 
-    @abstractmethod
     def encode_markup(self, text: str) -> list[int]:
         """Turns each spelled marker into its control token. Never for a chat client's text."""
+        return self.encode_split(self.marker_pattern.split(text), self.controls.__getitem__)
+
+    def encode_split(self, pieces: list[str], control_id: Callable[[str], int]) -> list[int]:
+        """Takes texts and markers in turn, as a pattern that captures the markers splits them."""
+        token_ids: list[int] = []
+        for position, piece in enumerate(pieces):
+            if position % 2:
+                token_ids.append(control_id(piece))
+            elif piece:
+                token_ids += self.encode_text(piece)
+        return token_ids
 
     @cached_property
     def marker_pattern(self) -> re.Pattern[str]:
