@@ -72,10 +72,21 @@ class GrammarLoader:
 
     def warm(self, limit: int) -> int:
         """Takes in up to `limit` of this vocabulary's most used grammars, and says how many."""
+        if self._store is None or limit <= 0:
+            return 0
         warmed: dict[str, CompiledGrammar] = {}
-        if self._store is not None and limit > 0:
-            with suppress(StoreUnavailableError):
-                self._collect_most_used(self._store, limit, warmed)
+        deadline, room = time.monotonic() + WARM_UP_S, MEMORY_BYTES // 2
+        with suppress(StoreUnavailableError):
+            for key in self._store.most_used(self._digest):
+                left_s = deadline - time.monotonic()
+                if len(warmed) >= limit or left_s <= 0 or room <= 0:
+                    break
+                entry = self._store.entry(key)
+                if entry is None or entry.refusal is not None:
+                    self._store.unrank(self._digest, key)
+                elif (is_stored := entry.has_compiled_form) or entry.compile_s < left_s:
+                    warmed[key] = self._obtain(key, entry.constraint, ask_redis=is_stored)
+                    room -= _size_of(warmed[key])
         # The most used goes in last, so it is the last to be pushed out.
         for key in reversed(warmed):
             self._hold(key, warmed[key])
@@ -87,22 +98,6 @@ class GrammarLoader:
             self._tool_compiler.close()
         if self._store is not None:
             self._store.close()
-
-    def _collect_most_used(
-        self, store: RedisStore, limit: int, warmed: dict[str, "CompiledGrammar"]
-    ) -> None:
-        deadline = time.monotonic() + WARM_UP_S
-        room = MEMORY_BYTES // 2
-        for key in store.most_used(self._digest):
-            left_s = deadline - time.monotonic()
-            if len(warmed) >= limit or left_s <= 0 or room <= 0:
-                return
-            entry = store.entry(key)
-            if entry is None or entry.refusal is not None:
-                store.unrank(self._digest, key)
-            elif entry.has_compiled_form or entry.compile_s < left_s:
-                warmed[key] = self._obtain(key, entry.constraint, ask_redis=entry.has_compiled_form)
-                room -= _size_of(warmed[key])
 
     def _obtain(self, key: str, constraint: Constraint, *, ask_redis: bool) -> "CompiledGrammar":
         if self._store is not None and ask_redis:

@@ -2,9 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import Any
 
 import redis
@@ -158,32 +157,27 @@ class RedisStore:
 
     def holdings(self, kind: ConstraintType) -> dict[str, int]:
         """How many entries and compiled forms of a type are stored, and the bytes of both."""
-        with self._attempt():
-            entries = self._keys(f"{KEY_PREFIX}:{kind}:*")
-            forms = self._keys(f"{_COMPILED}:{kind}:*")
-            size = 0
-            for keys in _batches(entries | forms):
-                with self._redis.pipeline(transaction=False) as batch:
-                    for key in keys:
-                        batch.strlen(key)
-                    size += sum(batch.execute())
+        with self._attempt(), self._redis.pipeline(transaction=False) as batch:
+            entries, forms = self._keys(KEY_PREFIX, kind), self._keys(_COMPILED, kind)
+            for key in entries | forms:
+                batch.strlen(key)
+            size = sum(batch.execute())
         return {"entries": len(entries), "compiled_forms": len(forms), "bytes": size}
 
     def clear(self, kind: ConstraintType) -> int:
         """Removes all that is known of one type, and says how many entries that was."""
-        pattern = f"{KEY_PREFIX}:{kind}:*"
-        with self._attempt():
-            entries = self._keys(pattern)
-            for keys in _batches(entries | self._keys(f"{_COMPILED}:{kind}:*")):
-                self._redis.unlink(*keys)
-            self._redis.unlink(f"{_STATS}:{kind}")
-            for ranking in self._keys(f"{_USES}:*"):
-                if ranked := [key for key, _ in self._redis.zscan_iter(ranking, pattern, 1000)]:
-                    self._redis.zrem(ranking, *ranked)
+        with self._attempt(), self._redis.pipeline(transaction=False) as batch:
+            entries = self._keys(KEY_PREFIX, kind)
+            for key in (*entries, *self._keys(_COMPILED, kind), f"{_STATS}:{kind}"):
+                batch.unlink(key)
+            for ranking in self._keys(_USES):
+                for key, _ in self._redis.zscan_iter(ranking, f"{KEY_PREFIX}:{kind}:*", 1000):
+                    batch.zrem(ranking, key)
+            batch.execute()
         return len(entries)
 
-    def _keys(self, pattern: str) -> set[bytes]:
-        return set(self._redis.scan_iter(pattern, count=1000))
+    def _keys(self, *prefix: str) -> set[bytes]:
+        return set(self._redis.scan_iter(":".join([*prefix, "*"]), count=1000))
 
     def _finish_ranking(self, batch: Any, ranking: str) -> None:
         *_, size = batch.expire(ranking, _COUNTS_EXPIRY_S).zcard(ranking).execute()
@@ -221,9 +215,3 @@ def _number(stored: bytes | None) -> float:
 
 def _ms(seconds: float) -> int:
     return max(1, round(seconds * 1000))
-
-
-def _batches(keys: Iterable[bytes]) -> Iterator[list[bytes]]:
-    remaining = iter(keys)
-    while batch := list(islice(remaining, 500)):
-        yield batch

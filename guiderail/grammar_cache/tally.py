@@ -52,16 +52,14 @@ class Tally:
 
     def close(self) -> None:
         self._closed.set()
-        with suppress(StoreUnavailableError):
-            self._report()
+        self._report()
 
     def _keep_reporting(self) -> None:
         while not self._closed.wait(_REPORT_EVERY_S):
-            with suppress(StoreUnavailableError):
-                self._report()
+            self._report()
 
     def _report(self) -> None:
-        with self._reporting:
+        with self._reporting, suppress(StoreUnavailableError):
             store = self._store
             if store is None or not (self._unreported or self._uses or store.hung):
                 return
