@@ -48,6 +48,8 @@ from guiderail.parsers.dialects.responses import side_routes
 from guiderail.parsers.dialects.responses.decoder import ResponsesRequest
 from guiderail.parsers.dialects.responses.encoder import ResponseObject
 
+_operations: list[Operation] = []
+
 
 class Health(TypedDict):
     status: Literal["ok", "unavailable"]
@@ -74,14 +76,14 @@ def create_app(
     app = FastAPI(
         openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _to_the_gate}
     )
-    operations = _Endpoints(pipeline, settings).operations()
-    page = cache(partial(openapi_page, operations))
+    endpoints = _Endpoints(pipeline, settings)
+    page = cache(partial(openapi_page, _operations))
 
     async def openapi(request: Request) -> Response:
         return json_response(page())
 
-    for operation in operations:
-        app.add_route(operation.path, operation.endpoint, [operation.method])
+    for operation in _operations:
+        app.add_route(operation.path, partial(operation.endpoint, endpoints), [operation.method])
     app.add_route("/openapi.json", openapi)
     app.add_middleware(Gate, KeyRing(settings), behind_serve)
     app.add_middleware(Cors, settings)
@@ -96,6 +98,16 @@ async def _decode(request: Request, decode: Callable[[Json], Decoded]) -> Packed
     return await (await receive(request)).decode(partial(packed, decode))
 
 
+def _route(method: str, path: str, response: Any, body: Any = None, streams: bool = False) -> Any:
+    """Serves a method of `_Endpoints`, and lists it on the OpenAPI page."""
+
+    def register(endpoint: Callable[..., Any]) -> Any:
+        _operations.append(Operation(method, path, endpoint, response, body, streams))
+        return endpoint
+
+    return register
+
+
 class _Endpoints:
     def __init__(self, pipeline: Pipeline, settings: Callable[[], FrontSettings]) -> None:
         self._pipeline = pipeline
@@ -103,60 +115,24 @@ class _Endpoints:
         self._store = ResponseStore(settings)
         self._created = int(time.time())
 
-    def operations(self) -> list[Operation]:
-        get, post = partial(Operation, "GET"), partial(Operation, "POST")
-        return [
-            post("/v1/chat/completions", self.chat, ChatCompletion, ChatRequest, streams=True),
-            post("/v1/responses", self.respond, ResponseObject, ResponsesRequest, streams=True),
-            post(
-                "/v1/responses/compact",
-                self.compact,
-                side_routes.CompactedResponse,
-                ResponsesRequest,
-            ),
-            post(
-                "/v1/responses/input_tokens",
-                self.input_tokens,
-                side_routes.InputTokens,
-                ResponsesRequest,
-            ),
-            get("/v1/responses/{id}/input_items", self.input_items, side_routes.ItemList),
-            get("/v1/responses/{id}", self.get_response, ResponseObject),
-            Operation("DELETE", "/v1/responses/{id}", self.delete_response, Deleted),
-            post("/v1/messages", self.message, AnswerMessage, MessagesRequest, streams=True),
-            post("/v1/messages/count_tokens", self.count_tokens, TokenCount, MessagesRequest),
-            post("/v1/completions", self.complete, Completion, CompletionRequest, streams=True),
-            post(
-                "/tokenize", self.tokenize, tokenizing.TokenizeResponse, tokenizing.TokenizeRequest
-            ),
-            post(
-                "/detokenize",
-                self.detokenize,
-                tokenizing.DetokenizeResponse,
-                tokenizing.DetokenizeRequest,
-            ),
-            get("/v1/models", self.list_models, ModelList),
-            get("/v1/models/{model:path}", self.get_model, ModelCard),
-            get("/status", self.status, Json),
-            get("/version", self.version, dict[str, str | None]),
-            get("/health", self.health, Health),
-            get("/live", self.live, Live),
-        ]
-
+    @_route("POST", "/v1/chat/completions", ChatCompletion, ChatRequest, streams=True)
     async def chat(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Chat Completions API."""
         return self._reply(request, await _decode(request, decode_chat))
 
+    @_route("POST", "/v1/responses", ResponseObject, ResponsesRequest, streams=True)
     async def respond(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Responses API."""
         return self._reply(request, await self._stored(request).decode(await receive(request)))
 
+    @_route("POST", "/v1/responses/compact", side_routes.CompactedResponse, ResponsesRequest)
     async def compact(self, request: Request) -> Response:
         """A summary that takes the place of a conversation in later requests."""
         body = await receive(request)
         asked = await self._stored(request).decode(body, side_routes.asking_to_compact)
         return self._reply(request, asked, side_routes.compacted)
 
+    @_route("POST", "/v1/responses/input_tokens", side_routes.InputTokens, ResponsesRequest)
     async def input_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Responses request gives."""
         named = partial(tokenizing.with_model, served=self._pipeline.model_names())
@@ -164,12 +140,14 @@ class _Endpoints:
         count = await self._count(request, asked)
         return json_response({"object": "response.input_tokens", "input_tokens": count})
 
+    @_route("GET", "/v1/responses/{id}/input_items", side_routes.ItemList)
     async def input_items(self, request: Request) -> Response:
         """What a stored response was given, with earlier turns. Takes after, limit and order."""
         query = read(dict(request.query_params), side_routes.ItemQuery)
         page = await self._stored(request).input_items(request.path_params["id"], query)
         return Response(page, media_type="application/json")
 
+    @_route("GET", "/v1/responses/{id}", ResponseObject)
     async def get_response(self, request: Request) -> Response:
         """A response that this API key stored."""
         if request.query_params.get("stream") == "true":
@@ -177,25 +155,30 @@ class _Endpoints:
         stored = await self._stored(request).fetch(request.path_params["id"])
         return Response(stored, media_type="application/json")
 
+    @_route("DELETE", "/v1/responses/{id}", Deleted)
     async def delete_response(self, request: Request) -> Response:
         """Forgets a response that this API key stored."""
         response_id = request.path_params["id"]
         await self._stored(request).delete(response_id)
         return json_response(Deleted(id=response_id, object="response", deleted=True))
 
+    @_route("POST", "/v1/messages", AnswerMessage, MessagesRequest, streams=True)
     async def message(self, request: Request) -> Response:
         """The next turn of a conversation, in Anthropic's Messages API."""
         return self._reply(request, await _decode(request, decode_message_to_answer))
 
+    @_route("POST", "/v1/messages/count_tokens", TokenCount, MessagesRequest)
     async def count_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Messages request gives."""
         count = await self._count(request, await _decode(request, decode_messages))
         return json_response(TokenCount(input_tokens=count))
 
+    @_route("POST", "/v1/completions", Completion, CompletionRequest, streams=True)
     async def complete(self, request: Request) -> Response:
         """Goes on from text or token ids."""
         return self._reply(request, await _decode(request, decode_completion))
 
+    @_route("POST", "/tokenize", tokenizing.TokenizeResponse, tokenizing.TokenizeRequest)
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a text, or of the prompt that a chat request gives."""
         served, caller = self._pipeline.model_names(), visitor(request.scope).caller
@@ -205,35 +188,42 @@ class _Endpoints:
         spell = self._spell(request, model) if spelled else None
         return await tokens_reply(tokenized, spell)
 
+    @_route("POST", "/detokenize", tokenizing.DetokenizeResponse, tokenizing.DetokenizeRequest)
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
         model, token_ids = await (await receive(request)).decode(to_detokenize)
         model = tokenizing.model_or_only(model, self._pipeline.model_names())
         return await text_reply(token_ids, self._spell(request, model))
 
+    @_route("GET", "/v1/models", ModelList)
     async def list_models(self, request: Request) -> Response:
         """The models and routes that a request may name."""
         cards = [await self._card(name) for name in self._pipeline.model_names()]
         return json_response(ModelList(object="list", data=cards, has_more=False))
 
+    @_route("GET", "/v1/models/{model:path}", ModelCard)
     async def get_model(self, request: Request) -> Response:
         """One model, route or alias."""
         return json_response(await self._card(request.path_params["model"]))
 
+    @_route("GET", "/status", Json)
     async def status(self, request: Request) -> Response:
         """Load, arms and the grammar cache, over the whole cluster."""
         return json_response(await self._pipeline.status())
 
+    @_route("GET", "/version", dict[str, str | None])
     async def version(self, request: Request) -> Response:
         """Guiderail's, vLLM's, Ray's and xgrammar's, on this node."""
         return json_response(await asyncio.to_thread(versions))
 
+    @_route("GET", "/health", Health)
     async def health(self, request: Request) -> Response:
         """Whether every model has its least number of replicas."""
         missing = await self._pipeline.missing_models()
         health = Health(status="unavailable" if missing else "ok", missing_models=missing)
         return json_response(health, 503 if missing else 200)
 
+    @_route("GET", "/live", Live)
     async def live(self, request: Request) -> Response:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
