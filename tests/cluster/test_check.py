@@ -1,16 +1,22 @@
 # ruff: noqa: E501
 """`guiderail check`, and that `render` finds the same. e2e/test_apply.py has it on a cluster."""
 
+import shlex
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
 import yaml
 
 from guiderail import versions
+from guiderail.cluster.client import preflight
 from guiderail.cluster.commands import cli
+from guiderail.cluster.config.cluster_config import Config
+from guiderail.cluster.errors import ClusterError, SettingError
+from guiderail.cluster.manifests.serve_config import SERVE_ENVIRONMENT
 from tests.support.checkpoints import tiny_glm
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -75,6 +81,8 @@ def test_a_mistake_gets_its_file_line_and_cause(run, command, text, message):
         (MODEL + "    node_labels: {gpu: NVIDIA H200}", ":4: models.m.node_labels.gpu: on Kubernetes", "warning", "error"),
         (MODEL + "    rdma: {ib: 1}", ":4: models.m.rdma.ib: on Kubernetes", "warning", "error"),
         (MODEL + "    engine: {download_dir: cache}", ":4: models.m.engine.download_dir: is relative", None, "warning"),
+        (MODEL + "auth: {keys_file: /gone}", ":4: auth.keys_file: /gone: No such file", "error", None),
+        (MODEL + "auth: {keys_file: /dev/null}", ":4: auth.keys_file: holds no key", "error", None),
         (MODEL + "http: {host: 0.0.0.0}", ":4: http.host: 0.0.0.0 is open", "warning", None),
         (MODEL + "    node_labels: {nvidia.com/gpu.product: NVIDIA-H200}", "", None, None),
         (MODEL + "    engine: {dtype: bfloat16, moe_backend: FLASHINFER-cutlass, hf_overrides: {x: 1}}", "", None, None),
@@ -113,6 +121,39 @@ def test_render_pins_a_folder_but_not_what_this_machine_has_of_the_hub(run):
     pin = folder["args"]["settings"]["pin"]
     assert pin == front["deployments"][0]["user_config"]["models"]["m"]["pin"]
     assert "pin" not in hub["args"]["settings"]
+
+
+def test_without_vllm_its_settings_are_said_to_be_unchecked(run, monkeypatch):
+    monkeypatch.setattr(preflight, "_PACKAGES", {})
+    monkeypatch.setattr(preflight, "engine_fields", dict)
+    assert run(MODEL)[::2] == (0, ["warning: :1: models: vLLM is not installed here, so its settings are not checked"])  # fmt: skip
+    with pytest.raises(ClusterError, match="vLLM is not installed"):
+        preflight.installed_device(Config(models={}))
+
+
+def this_process_as_the_head(command, _timeout_s):
+    config, *secret_urls = shlex.split(command)[3:]
+    review = preflight._review_this_node(Config.model_validate_json(config), secret_urls)
+    return preflight._VERDICT + review.model_dump_json()
+
+
+@pytest.mark.parametrize("unset", ["GUIDERAIL_REDIS_URL", "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"])
+def test_a_head_node_names_the_variable_that_it_lacks(monkeypatch, unset):
+    variables = {"GUIDERAIL_API_KEYS": "key", "GUIDERAIL_REDIS_URL": "redis://:hunter2@db"}
+    for name, value in (SERVE_ENVIRONMENT | variables).items():
+        monkeypatch.setenv(name, value)
+    config = Config(models={}, redis_url=variables["GUIDERAIL_REDIS_URL"])
+    head = SimpleNamespace(run_on_head=this_process_as_the_head)
+    assert preflight.check_on_cluster(head, config) == "cpu"
+    monkeypatch.delenv(unset)
+    with pytest.raises(SettingError, match=rf"{unset}.*\(on the cluster\)"):
+        preflight.check_on_cluster(head, config)
+
+
+def test_a_head_node_without_guiderail_is_one_message():
+    head = SimpleNamespace(run_on_head=lambda *_: "No module named 'guiderail'")
+    with pytest.raises(ClusterError, match=r"could not check.*\nNo module named"):
+        preflight.review_on_cluster(head, Config(models={}))
 
 
 def test_version(run):

@@ -166,6 +166,7 @@ def test_paths_start_at_home_or_at_the_config_file(load, tmp_path, monkeypatch):
 
 
 MODEL = "models:\n  m:\n    source: a/b\n"
+NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
 
 
 @pytest.mark.parametrize(
@@ -202,6 +203,13 @@ MODEL = "models:\n  m:\n    source: a/b\n"
         (MODEL + "    env: [A=hunter2]", ":4: models.m.env: should be a mapping of keys to values"),
         (MODEL + "    env: {A: [hunter2]}", ":4: models.m.env.A: should be a valid string"),
         (MODEL + "    env: {CUDA_VISIBLE_DEVICES: 0}", ":4: models.m.env.CUDA_VISIBLE_DEVICES: cannot be set here: each node or worker has its own"),
+        ("models:\n  a b: {source: x}", f":2: models.a b: {NAME_RULE}"),
+        (MODEL + "routes:\n  a b: {m: 1}", f":5: routes.a b: {NAME_RULE}"),
+        (MODEL + "    aliases: [a b]", f":4: models.m.aliases: `a b`: {NAME_RULE} *"),
+        (MODEL + "    <<: 1", ":2: models.m: `<<` takes other mappings"),
+        (MODEL + "    [a]: 1", ":2: models.m: a key must be a name"),
+        (MODEL + "    max_queued: !!int many", ":4: models.m.max_queued: not a valid int"),
+        ("models: \0", ": not YAML: unacceptable character #x0000: special characters are not allowed"),
         ("models: {}", ":1: models: needs at least one model"),
         ("models:\n\tm: {}", ":2: indent with spaces, not tabs"),
         (MODEL + "    family: !!python/name:os.system", ":4: models.m.family: the tag tag:yaml.org,2002:python/name:os.system is not supported"),
@@ -214,6 +222,11 @@ def test_a_fault_gives_its_file_line_and_key(load, tmp_path, text, message):
     with pytest.raises(ConfigError) as raised:
         load(text)
     assert str(raised.value) == f"{tmp_path}/c.yaml{message}"
+
+
+def test_a_file_that_cannot_be_read_is_one_message(tmp_path):
+    with pytest.raises(ConfigError, match=r"gone\.yaml: No such file"):
+        load_config(tmp_path / "gone.yaml")
 
 
 def test_a_syntax_error_does_not_quote_the_line(load):

@@ -318,13 +318,14 @@ async def test_no_history_is_given_up_for_an_empty_summary(api):
 
 
 async def test_a_hung_redis_costs_the_storing_and_not_the_answer(api, redis, monkeypatch):
-    api.configure(redis_url=redis.url)
+    api.configure(redis_url=f"{redis.url}?socket_timeout=3600")  # or the client gives up by itself
     stored = (await api.responses()).json()
     with monkeypatch.context() as patch:
         patch.setattr(response_store, "WAIT_S", 0.1)
         redis.hang()
-        unstored = (await api.responses()).json()
-        continued = await api.responses(previous_response_id=stored["id"])
+        async with asyncio.timeout(30):
+            unstored = (await api.responses()).json()
+            continued = await api.responses(previous_response_id=stored["id"])
         redis.resume()
     assert (stored["store"], unstored["store"], unstored["status"]) == (True, False, "completed")
     assert (continued.status_code, continued.headers["retry-after"]) == (503, "5")
