@@ -7,6 +7,7 @@ between decode steps, and evicts the least recently used blocks that no turn hol
 import heapq
 import itertools
 import random
+from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -75,10 +76,13 @@ class _Cache:
         self.held: Counter[int] = Counter()
         self._free: OrderedDict[int, None] = OrderedDict()
 
+    def cached(self, blocks: list[int]) -> int:
+        held, free = self.held, self._free
+        return BLOCK_TOKENS * bisect_left(blocks, True, key=lambda b: not (b in held or b in free))
+
     def hold(self, blocks: list[int]) -> int:
         """Returns the tokens that were there."""
-        found = itertools.takewhile(lambda one: one in self._free or one in self.held, blocks)
-        cached = len(list(found)) * BLOCK_TOKENS
+        cached = self.cached(blocks)
         self.held.update(blocks)
         for block in blocks:
             self._free.pop(block, None)
@@ -221,7 +225,7 @@ class _Pool:
         turn.sent_at, turn.seen_as = self.now, view.replicas[replica.name]
         turn.guessed_new = turn.seen_as.new_tokens(prompt, self.now)
         if self.endless_cache:
-            turn.guessed_new = BLOCK_TOKENS * len(prompt.marks - self.endless_cache.held.keys())
+            turn.guessed_new = turn.tokens - self.endless_cache.cached(turn.blocks)
         turn.seen_as.begin_turn(turn.guessed_new)
         turn.seen_as.expect(turn.conversation, turn.tokens, self.now)
         if self.now >= self.load.measured_from_s:

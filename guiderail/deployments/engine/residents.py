@@ -7,7 +7,6 @@ its start. vLLM's exact events would add under a point to the hit rate.
 import time
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from guiderail.deployments.marks import BLOCK_TOKENS, marks_of, pack_marks
@@ -23,7 +22,7 @@ _FORGETTING = 0.95
 
 @dataclass
 class _Resident:
-    marks: Sequence[int]
+    marks: list[int]
     seen_at: float
     has_returned: bool
 
@@ -66,7 +65,7 @@ class Residents:
         self._census: tuple[int, int, bytes] = (0, 0, b"")
         self._census_until = 0.0
 
-    def arrive(self, conversation: int, marks: Sequence[int], now: float) -> Visit:
+    def arrive(self, conversation: int, marks: list[int], now: float) -> Visit:
         new_tokens = (len(marks) - self._cached_blocks(marks)) * BLOCK_TOKENS
         visit = Visit(conversation, new_tokens, now, had_no_wait=not self._backlog())
         self._visits.add(visit)
@@ -79,7 +78,7 @@ class Residents:
         if visit.had_no_wait and computed_tokens >= 4 * BLOCK_TOKENS:
             self._prefill.add(now - visit.arrived_at, computed_tokens)
 
-    def leave(self, visit: Visit, marks: Sequence[int], now: float) -> None:
+    def leave(self, visit: Visit, marks: list[int], now: float) -> None:
         """`marks` now take in what the turn wrote."""
         self._visits.remove(visit)
         if visit.first_token_at is not None:
@@ -109,26 +108,26 @@ class Residents:
             self._residents.popitem(last=False)
         self._census_until = 0.0
 
-    def _cached_blocks(self, marks: Sequence[int]) -> int:
+    def _cached_blocks(self, marks: list[int]) -> int:
         return bisect_left(marks, True, key=lambda mark: mark not in self._blocks)
 
     def _count(self, now: float) -> tuple[int, int, bytes]:
         """Tokens of active conversations, those of the ones that came back, and marks to show."""
         here = {visit.conversation for visit in self._visits}
-        active: set[int] = set()
-        returning: set[int] = set()
+        active: list[list[int]] = []
+        returning: list[list[int]] = []
         shown: set[int] = set()
         for conversation, resident in list(reversed(self._residents.items())):
             cached = resident.marks[: self._cached_blocks(resident.marks)]
             if conversation in here or now - resident.seen_at < ACTIVE_S:
-                active.update(cached)
-                returning.update(resident.marks if resident.has_returned else ())
+                active.append(cached)
+                returning.append(resident.marks if resident.has_returned else [])
             elif not cached:
                 del self._residents[conversation]
             is_evicted = 2 * len(cached) < len(resident.marks)
             if len(shown) < MOST_MARKS:
                 shown.update(_landmarks(cached), () if is_evicted else (conversation,))
-        return len(active) * BLOCK_TOKENS, len(returning) * BLOCK_TOKENS, pack_marks(shown)
+        return _tokens_in(active), _tokens_in(returning), pack_marks(shown)
 
 
 class Stay:
@@ -153,7 +152,18 @@ class Stay:
         return marks_of(ids, self._request.sampling.cache_salt)
 
 
-def _landmarks(marks: Sequence[int]) -> list[int]:
+def _tokens_in(prompts: list[list[int]]) -> int:
+    """What several share counts once. Sorted, each shares the most with the one before it."""
+    ordered = sorted(prompts)
+    return BLOCK_TOKENS * (sum(map(len, ordered)) - sum(map(_shared_blocks, ordered, ordered[1:])))
+
+
+def _shared_blocks(one: list[int], other: list[int]) -> int:
+    places = range(min(len(one), len(other)))
+    return bisect_left(places, True, key=lambda place: one[place] != other[place])
+
+
+def _landmarks(marks: list[int]) -> list[int]:
     """Dense where prompts part: near the start for a shared opening, near the end for a turn."""
     steps = [1 << power for power in range(len(marks).bit_length())]
     return [marks[place] for step in steps for place in (step - 1, -step)]
