@@ -1,10 +1,12 @@
 """How soon a burst that is too large for a pool hears so. Run as `python -m benchmarks.burst`."""
 
 import asyncio
+import os
 import statistics
 import time
 import uuid
 from collections import Counter
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import orjson
@@ -18,7 +20,7 @@ _ROUNDS = 3
 _PROMPT = "the tide turns at noon, and a boat that waits for it leaves the harbour first. " * 100
 
 
-async def burst(to: Endpoint) -> str:
+async def burst(to: Endpoint, refusal: int) -> str:
     """Those that are admitted keep their places until every request has its status."""
     url = f"http://127.0.0.1:{to.port}/v1/chat/completions"
     headers = {"Authorization": f"Bearer {to.key}", "Content-Type": "application/json"}
@@ -34,17 +36,20 @@ async def burst(to: Endpoint) -> str:
 
         answers = await asyncio.gather(*map(ask, bodies))
     statuses = Counter(status for status, _ in answers)
-    waits = [seconds for status, seconds in answers if status == 429]
+    waits = [seconds for status, seconds in answers if status == refusal]
     median = statistics.median(waits)
-    return f"{dict(statuses)}; a 429 took {median:.2f} s at the median, {max(waits):.2f} s at most"
+    return f"{dict(statuses)}; a {refusal}: median {median:.2f} s, at most {max(waits):.2f} s"
 
 
 def main() -> None:
     with running_cluster({"models": {"tiny": {"source": str(tiny_glm())}}}) as cluster:
         to = Endpoint(urlsplit(cluster.url).port or 0, "tiny", cluster.api_key)
-        for _ in range(_ROUNDS):
+        # A wrong key is refused before any work of ours, so it shows what the machine can do.
+        for target, refusal in [(replace(to, key="wrong"), 401), (to, 429)] * _ROUNDS:
             time.sleep(5)
-            print(asyncio.run(burst(to)), flush=True)
+            print(
+                f"load {os.getloadavg()[0]:.1f}:", asyncio.run(burst(target, refusal)), flush=True
+            )
 
 
 if __name__ == "__main__":
