@@ -20,7 +20,7 @@ MOVED = {
     "cluster.node": "cluster.local.node",
     "cluster.node_process": "cluster.local.node_process",
     "cluster.ports": "cluster.local.ports",
-    "cluster.preflight": "cluster.client.preflight",
+    "cluster.preflight": "cluster.client.preflight check_on_cluster=alias_forms.check_on_cluster",
     "cluster.private_redis": "cluster.local.private_redis",
     "cluster.processes": "cluster.local.processes",
     "cluster.ray_service": "cluster.manifests.ray_service",
@@ -49,15 +49,23 @@ MOVED = {
     "deployments.grammar_client": "deployments.grammar_service.client",
     "deployments.grammar_service": "deployments.grammar_service.deployment",
     "deployments.ingress.api": "deployments.ingress.http",
-    "deployments.ingress.api.app": "deployments.ingress.http.app deployments.ingress.http.bodies",
-    "deployments.ingress.api.bodies": "deployments.ingress.http.bodies limits",
+    "deployments.ingress.api.app": (
+        "deployments.ingress.http.app deployments.ingress.http.bodies "
+        "create_app=alias_forms.create_app"
+    ),
+    "deployments.ingress.api.bodies": (
+        "deployments.ingress.http.bodies limits Light=alias_forms.T "
+        "decode_body=alias_forms.decode_body decode_sized_body=alias_forms.decode_sized_body"
+    ),
     "deployments.ingress.api.gate": "deployments.ingress.http.gate",
     "deployments.ingress.api.keys": "deployments.ingress.http.keys",
     "deployments.ingress.api.openapi": "deployments.ingress.http.openapi",
     "deployments.ingress.api.reply": "deployments.ingress.http.reply",
     "deployments.ingress.api.response_store": "deployments.ingress.http.response_store",
     "deployments.ingress.api.sealing": "deployments.ingress.http.bodies",
-    "deployments.ingress.api.stored_responses": "deployments.ingress.http.stored_responses",
+    "deployments.ingress.api.stored_responses": (
+        "deployments.ingress.http.stored_responses StoredResponses=alias_forms.StoredResponses"
+    ),
     "deployments.ingress.api.token_replies": "deployments.ingress.http.token_replies",
     "deployments.ingress.arms": "deployments.ingress.routing.arms",
     "deployments.ingress.child": "deployments.preprocessor.child_process",
@@ -65,12 +73,14 @@ MOVED = {
     "deployments.ingress.dialects": "parsers.dialects",
     "deployments.ingress.dialects.answer_format": "parsers.dialects.answer_format",
     "deployments.ingress.dialects.anthropic": "parsers.dialects.anthropic",
-    "deployments.ingress.dialects.anthropic.decoder": "parsers.dialects.anthropic.decoder",
+    "deployments.ingress.dialects.anthropic.decoder": (
+        "parsers.dialects.anthropic.decoder ContentBlock=alias_forms.ContentBlock"
+    ),
     "deployments.ingress.dialects.anthropic.encoder": "parsers.dialects.anthropic.encoder",
     "deployments.ingress.dialects.blocks": "parsers.dialects.blocks",
     "deployments.ingress.dialects.chat": "parsers.dialects.chat",
     "deployments.ingress.dialects.chat.decoder": (
-        "parsers.dialects.chat.decoder parsers.dialects.parts"
+        "parsers.dialects.chat.decoder parsers.dialects.parts ChatPart=alias_forms.ChatPart"
     ),
     "deployments.ingress.dialects.chat.encoder": "parsers.dialects.chat.encoder",
     "deployments.ingress.dialects.chat.fold": "parsers.dialects.chat.fold",
@@ -84,7 +94,7 @@ MOVED = {
     "deployments.ingress.dialects.models": "parsers.dialects.models",
     "deployments.ingress.dialects.packed_reasoning": "parsers.dialects.packed_reasoning",
     "deployments.ingress.dialects.responses": "parsers.dialects.responses",
-    "deployments.ingress.dialects.responses.custom_input": ("parsers.dialects.custom_input"),
+    "deployments.ingress.dialects.responses.custom_input": "parsers.dialects.custom_input",
     "deployments.ingress.dialects.responses.decoder": "parsers.dialects.responses.decoder",
     "deployments.ingress.dialects.responses.encoder": "parsers.dialects.responses.encoder",
     "deployments.ingress.dialects.responses.items": "parsers.dialects.responses.items",

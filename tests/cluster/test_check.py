@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from guiderail import versions
+from guiderail.alias_forms import check_on_cluster
 from guiderail.cluster.client import preflight
 from guiderail.cluster.commands import cli
 from guiderail.cluster.config.cluster_config import Config
@@ -144,10 +145,10 @@ def test_a_head_node_names_the_variable_that_it_lacks(monkeypatch, unset):
         monkeypatch.setenv(name, value)
     config = Config(models={}, redis_url=variables["GUIDERAIL_REDIS_URL"])
     head = SimpleNamespace(run_on_head=this_process_as_the_head)
-    assert preflight.check_on_cluster(head, config) == "cpu"
+    assert check_on_cluster(head, config) == "cpu"
     monkeypatch.delenv(unset)
     with pytest.raises(SettingError, match=rf"{unset}.*\(on the cluster\)"):
-        preflight.check_on_cluster(head, config)
+        check_on_cluster(head, config)
 
 
 def test_a_head_node_without_guiderail_is_one_message():

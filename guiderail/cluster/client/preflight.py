@@ -209,13 +209,6 @@ def review_on_cluster(dashboard: Dashboard, config: Config) -> Review:
     )
 
 
-def check_on_cluster(dashboard: Dashboard, config: Config) -> Device:
-    result = review_on_cluster(dashboard, config)
-    for key, message, _ in filter(lambda finding: finding.is_error, result.findings):
-        raise SettingError(key, message)
-    return result.device
-
-
 def _review_this_node(config: Config, secret_urls: list[str]) -> Review:
     device = installed_device(config.model_copy(update={"device": None}))
     result = review(config, Site.remote(config, device))

@@ -15,8 +15,9 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, TypeVarTuple
 
 import psutil
 
@@ -24,6 +25,7 @@ from guiderail import limits
 from guiderail.errors import RequestError
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 # With two, one client's minutes of token counting keep no other huge request waiting.
 _threads = ThreadPoolExecutor(2, "huge-requests")
@@ -36,12 +38,12 @@ _NICENESS = 5
 _MESSAGE_CHARACTERS = 2000
 
 
-async def in_child(work: Callable[[], T]) -> T:
+async def in_child(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Returns or raises what `work` does. All that passes, `work` included, is pickled."""
     if not _places.acquire(blocking=False):
         raise RequestError("Too many huge requests are waiting", code="overloaded", status=429)
     at_work: list[subprocess.Popen[bytes]] = []
-    exchange = _threads.submit(_exchange, work, at_work)
+    exchange = _threads.submit(_exchange, partial(work, *arguments), at_work)
     exchange.add_done_callback(lambda _: _places.release())
     try:
         succeeded, result = await asyncio.wrap_future(exchange)

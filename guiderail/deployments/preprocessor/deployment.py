@@ -78,7 +78,7 @@ class Preprocessor:
         work = partial(read_prompt, PickleBuffer(request.prompt), replace(request, prompt=Raw()))
         if request.huge:
             settings = self._catalog.models[request.model].model_dump_json()
-            done = await in_child(partial(with_family, work, settings))
+            done = await in_child(with_family, work, settings)
         elif len(request.prompt) < _SMALL_REQUEST_BYTES:
             done = work(family)
         else:

@@ -41,14 +41,14 @@ class Reply(Response):
     def __init__(
         self,
         pipeline: Pipeline,
-        packed: Packed,
+        decoded: Packed,
         caller: Caller,
         slow_reader_timeout_s: float,
         reshape: Callable[[Any], object] = dict,
     ) -> None:
         super().__init__()
         self._pipeline = pipeline
-        self._packed = packed
+        self._packed = decoded
         self._caller = caller
         self._patience_s = slow_reader_timeout_s
         self._reshape = reshape

@@ -66,10 +66,10 @@ class Pools:
         if not await _knock(model, most_s):
             raise overloaded(model)
 
-    def wake(self, model: str, most_s: float) -> None:
+    def wake(self, model: str, patience_s: float) -> None:
         """Keeps one call waiting at an empty pool, which makes Serve start a replica."""
         if model not in self._wakers or self._wakers[model].done():
-            self._wakers[model] = detached(_knock(model, most_s), f"wake-{model}")
+            self._wakers[model] = detached(_knock(model, patience_s), f"wake-{model}")
 
     async def loads(self, model: str) -> list[EngineLoad]:
         """From the replicas themselves, so not late as the view is."""

@@ -1,0 +1,84 @@
+"""Released names that today's code would not take as they were called. See `alias_table.py`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from fastapi import FastAPI, Request
+
+from guiderail.cluster.client.dashboard import Dashboard
+from guiderail.cluster.client.preflight import review_on_cluster
+from guiderail.cluster.config.cluster_config import Config
+from guiderail.cluster.errors import SettingError
+from guiderail.deployments.ingress.contract import Pipeline
+from guiderail.deployments.ingress.http import app, bodies, stored_responses
+from guiderail.deployments.ingress.http.response_store import ResponseStore
+from guiderail.deployments.settings import Device, FrontSettings
+from guiderail.parsers.dialects.anthropic import decoder as anthropic
+from guiderail.parsers.dialects.chat import decoder as chat
+from guiderail.parsers.dialects.client_json import Json
+from guiderail.parsers.dialects.encoding import to_json
+
+T = TypeVar("T")
+
+
+def check_on_cluster(dashboard: Dashboard, config: Config) -> Device:
+    review = review_on_cluster(dashboard, config)
+    for key, message, _ in filter(lambda finding: finding.is_error, review.findings):
+        raise SettingError(key, message)
+    return review.device
+
+
+# Nothing is sealed any more, so `seal` and `seals` have nothing to choose.
+
+
+def create_app(
+    pipeline: Pipeline,
+    settings: Callable[[], FrontSettings],
+    *,
+    behind_serve: bool = True,
+    seals: bool = False,
+) -> FastAPI:
+    return app.create_app(pipeline, settings, behind_serve=behind_serve)
+
+
+async def decode_sized_body(
+    request: Request, decode: Callable[[Json], T], seal: object = None
+) -> tuple[T, int]:
+    body = await bodies.receive(request)
+    return await bodies.by_size(body.size, lambda: decode(body.json())), body.size
+
+
+async def decode_body(request: Request, decode: Callable[[Json], T], seal: object = None) -> T:
+    return (await decode_sized_body(request, decode))[0]
+
+
+class StoredResponses(stored_responses.StoredResponses):
+    def __init__(self, store: ResponseStore, owner: str, seals: bool = False) -> None:
+        super().__init__(store, owner)
+
+    async def decode(self, request: Any, body_size: int) -> bodies.Packed:  # type: ignore[override]
+        return await super().decode(bodies.Body([to_json(request)], body_size, False))
+
+
+class _InReleasedOrder(msgspec.StructMeta):
+    """Stands for its base, whose fields now come in another order."""
+
+    order: str
+
+    def __call__(cls, *values: object, **named: object) -> Any:
+        return cls.__bases__[0](**dict(zip(cls.order.split(), values, strict=False)), **named)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls.__bases__[0])
+
+
+class ChatPart(chat.ChatPart, metaclass=_InReleasedOrder):
+    order = "type text image_url refusal thinking reasoning signature"
+
+
+class ContentBlock(anthropic.ContentBlock, metaclass=_InReleasedOrder):
+    order = (
+        "type text source title context thinking signature id name input tool_use_id content "
+        "is_error tool_name"
+    )
