@@ -98,6 +98,10 @@ class Conversation(msgspec.Struct, frozen=True, array_like=True, tag="chat"):
         return self.messages[:-1] if self.prefill else self.messages
 
     @property
+    def is_constrained(self) -> bool:
+        return self.answer is not None and self.tool_choice != "required"
+
+    @property
     def offered_tools(self) -> tuple[Tool, ...]:
         """The one effective tool list. A later declaration of a name replaces an earlier one."""
         declared = [*self.tools, *(tool for message in self.messages for tool in message.tools)]

@@ -1,7 +1,7 @@
 """What a model family provides: a prompt, a grammar and a parser, which agree with each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -52,6 +52,9 @@ class Family(ABC):
     name: ClassVar[str]
     markers: ClassVar[tuple[str, ...]]
     """The control tokens that a checkpoint must have, by which it is also detected."""
+    grammar: ClassVar[Callable[..., Constraint | None]]
+    reader: ClassVar[Callable[..., OutputParser]]
+    """These two take the vocabulary, the conversation and `thinking`. A grammar takes `level`."""
     vocabulary: Vocabulary
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -69,12 +72,13 @@ class Family(ABC):
     def prompt(self, conversation: Conversation) -> Prompt:
         """Raises RequestError for what this model cannot be shown."""
 
-    @abstractmethod
     def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
         """The grammar of the whole turn. Raises RequestError for what cannot be enforced."""
+        thinking = self.thinks(conversation)
+        return type(self).grammar(self.vocabulary, conversation, thinking=thinking, level=level)
 
-    @abstractmethod
-    def parser(self, conversation: Conversation) -> OutputParser: ...
+    def parser(self, conversation: Conversation) -> OutputParser:
+        return type(self).reader(self.vocabulary, conversation, thinking=self.thinks(conversation))
 
 
 class TemplateFamily(Family):

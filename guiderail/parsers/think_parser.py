@@ -28,9 +28,7 @@ class ThinkParser(TokenParser):
         self._calls = CallWriter(self._events)
         self._answer = Channel(Text, self._events)
         self._channel = Channel(Reasoning, self._events) if thinking else self._answer
-        self._constrained = (
-            conversation.answer is not None and conversation.tool_choice != "required"
-        )
+        self._constrained = conversation.is_constrained
         self._tokens_before_call = 0
         self._read_prose()
 

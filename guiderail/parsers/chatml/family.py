@@ -1,18 +1,19 @@
 """The chatml family."""
 
-from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.chatml.grammar import turn_constraint
 from guiderail.parsers.chatml.output import ChatMLParser
 from guiderail.parsers.chatml.prompt import ToolsAsText, writes_tools
 from guiderail.parsers.checkpoint.chat_template import Json
 from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.conversation import Conversation
-from guiderail.parsers.family import GrammarLevel, OutputParser, TemplateFamily
+from guiderail.parsers.family import TemplateFamily
 
 
 class ChatML(TemplateFamily):
     name = "chatml"
     markers = ("<|im_start|>", "<|im_end|>")
+    grammar = turn_constraint
+    reader = ChatMLParser
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -23,10 +24,3 @@ class ChatML(TemplateFamily):
         if self._tools_as_text:
             return self._tools_as_text.rewrite(messages, tools), []
         return messages, tools
-
-    def constraint(self, conversation: Conversation, level: GrammarLevel) -> Constraint | None:
-        thinking = self.thinks(conversation)
-        return turn_constraint(self.vocabulary, conversation, thinking=thinking, level=level)
-
-    def parser(self, conversation: Conversation) -> OutputParser:
-        return ChatMLParser(self.vocabulary, conversation, thinking=self.thinks(conversation))

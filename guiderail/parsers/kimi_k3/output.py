@@ -31,9 +31,7 @@ class K3Parser(TokenParser):
     def __init__(self, vocabulary: Vocabulary, conversation: Conversation, thinking: bool) -> None:
         super().__init__(vocabulary)
         self._may_call = bool(conversation.callable_tools)
-        self._constrained = (
-            conversation.answer is not None and conversation.tool_choice != "required"
-        )
+        self._constrained = conversation.is_constrained
         self._calls = CallWriter(self._events)
         self._reasoning = Channel(Reasoning, self._events)
         self._answer = Channel(Text, self._events)
