@@ -18,11 +18,11 @@ _LONGEST_ESCAPE = len(r"\ud83d\ude00")
 _STRUCTURE = re.compile(r'[{}"\\]')
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+def refuse_constant(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a JSON number")
 
 
-DECODER = json.JSONDecoder(parse_constant=_refuse)
+DECODER = json.JSONDecoder(parse_constant=refuse_constant)
 NOT_JSON: Any = object()
 
 

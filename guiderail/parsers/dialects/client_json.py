@@ -10,10 +10,11 @@ import math
 import re
 from array import array
 from itertools import accumulate
-from typing import Any, NoReturn
+from typing import Any
 
 from guiderail import limits
 from guiderail.errors import RequestError
+from guiderail.parsers.model_json import refuse_constant
 
 Json = dict[str, Any]
 
@@ -88,14 +89,10 @@ def _finite(literal: str) -> float:
     return number
 
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
-
-
 # The two lambdas are the points at which the C scanner lets another thread run.
 _decoder = json.JSONDecoder(
     parse_float=_finite,
-    parse_constant=_no_constant,
+    parse_constant=refuse_constant,
     parse_int=lambda literal: int(literal),
     object_hook=lambda members: members,
 )

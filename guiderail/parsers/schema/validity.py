@@ -11,6 +11,7 @@ import jsonschema_rs
 from jsonschema import Draft7Validator, Draft202012Validator
 from jsonschema.validators import validator_for
 
+from guiderail.parsers.model_json import refuse_constant
 from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
 from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.references import References
@@ -22,12 +23,8 @@ _SHALLOW_DEPTH = 64
 
 def load_json(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     """Raises ValueError for all that is not JSON, `NaN` and endless nesting included."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
-
     try:
-        return json.loads(text, parse_constant=refuse, object_hook=object_hook)
+        return json.loads(text, parse_constant=refuse_constant, object_hook=object_hook)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
