@@ -54,12 +54,5 @@ def _inside(value: object) -> bytes:
 def _reply(pieces: list[bytes], ids: int) -> Response:
     if ids <= _SLICE_IDS:
         return Response(b"".join(pieces), media_type=_JSON)
-
-    async def one_by_one() -> AsyncIterator[bytes]:
-        pieces.reverse()
-        while pieces:
-            yield pieces.pop()
-            await asyncio.sleep(0)
-
     length = {"content-length": str(sum(map(len, pieces)))}
-    return StreamingResponse(one_by_one(), headers=length, media_type=_JSON)
+    return StreamingResponse(pieces, headers=length, media_type=_JSON)
