@@ -7,7 +7,7 @@ import msgspec
 from fastapi import FastAPI, Request
 
 from guiderail.cluster.client.dashboard import Dashboard
-from guiderail.cluster.client.preflight import review_on_cluster
+from guiderail.cluster.client.preflight import review_on_cluster, setting_fault, source_fault
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.cluster.errors import SettingError
 from guiderail.deployments.ingress.contract import Pipeline
@@ -20,6 +20,19 @@ from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import to_json
 
 T = TypeVar("T")
+
+
+def check_models(config: Config, device: Device) -> None:
+    for name, model in config.models.items():
+        if fault := setting_fault(model, device):
+            raise SettingError(("models", name, *fault.key), fault.message)
+
+
+def check_sources(config: Config, device: Device) -> None:
+    for name, model in config.models.items():
+        if fault := source_fault(model):
+            raise SettingError(("models", name, "source"), fault)
+    check_models(config, device)
 
 
 def check_on_cluster(dashboard: Dashboard, config: Config) -> Device:

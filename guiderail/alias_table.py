@@ -20,7 +20,10 @@ MOVED = {
     "cluster.node": "cluster.local.node",
     "cluster.node_process": "cluster.local.node_process",
     "cluster.ports": "cluster.local.ports",
-    "cluster.preflight": "cluster.client.preflight check_on_cluster=alias_forms.check_on_cluster",
+    "cluster.preflight": (
+        "cluster.client.preflight check_on_cluster=alias_forms.check_on_cluster "
+        "check_models=alias_forms.check_models check_sources=alias_forms.check_sources"
+    ),
     "cluster.private_redis": "cluster.local.private_redis",
     "cluster.processes": "cluster.local.processes",
     "cluster.ray_service": "cluster.manifests.ray_service",

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from guiderail.cluster.client.preflight import check_models
+from guiderail.alias_forms import check_models
 from guiderail.cluster.config.cluster_config import LOCAL_CONFIG, errors_located_in, load_config
 from guiderail.cluster.errors import ConfigError
 

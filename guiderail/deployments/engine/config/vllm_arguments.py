@@ -13,14 +13,6 @@ from guiderail.deployments.engine.speculation.selection import speculation
 from guiderail.deployments.engine.vllm_fields import checked_values, engine_fields
 from guiderail.deployments.settings import Device, EngineSettings
 
-__all__ = [
-    "EngineConfigError",
-    "check_engine_settings",
-    "engine_arguments",
-    "max_running",
-    "set_environment",
-]
-
 _MAX_RUNNING = {"cpu": 16, "gpu": 256}
 _FIT_TO_CACHE = -1
 # A later stage gets its input buffers in a warm-up run, which an eager CPU worker skips. Under
