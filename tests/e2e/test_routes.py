@@ -84,12 +84,17 @@ def test_each_arm_counts_its_requests_and_the_calls_that_fit(cluster):
 
 
 def test_turns_of_a_conversation_find_their_prefix_in_the_replicas_cache(cluster):
-    assert len(loads(cluster, "tiny-glm")) == 2
+    replicas = {load["replica"] for load in loads(cluster, "tiny-glm")}
+    assert len(replicas) == 2
     for _ in range(8):
         request = body("tiny-glm", f"{uuid.uuid4()} " + "tide " * 300)
-        assert answer(cluster, request)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        first = post(cluster, request)
+        assert first.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         request["messages"] += [{"role": "assistant", "content": "Yes."}, *body("")["messages"]]
-        assert answer(cluster, request)["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256
+        second = post(cluster, request)
+        assert second.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256
+        assert first.headers["x-guiderail-replica"] == second.headers["x-guiderail-replica"]
+        assert first.headers["x-guiderail-replica"] in replicas
 
 
 def test_an_alias_is_served_and_counted_under_its_models_name(cluster):

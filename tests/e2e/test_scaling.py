@@ -1,5 +1,7 @@
 """The life of one small pool, in order: asleep, woken, overloaded, grown, and asleep again."""
 
+import uuid
+
 import pytest
 
 from tests.support.traffic import (
@@ -70,7 +72,7 @@ def test_a_request_for_more_places_than_the_pool_has_is_served_in_turn(cluster):
     wait_until(lambda: in_flight(cluster, "sleepy") == 0, 5)
 
 
-def test_it_grows_with_its_queue_and_goes_back_to_sleep(cluster):
+def test_it_grows_with_its_queue(cluster):
     bounds = {"min": 0, "max": 2, "target_requests": 2, "upscale_delay_s": 1}
     cluster.apply(with_sleepy(cluster, replicas=bounds))
     streams = []
@@ -85,5 +87,45 @@ def test_it_grows_with_its_queue_and_goes_back_to_sleep(cluster):
         stream.leave()
     wait_until(lambda: len(loads(cluster, "sleepy")) == 2)
 
-    cluster.apply(with_sleepy(cluster, replicas=bounds | {"downscale_delay_s": 1}))
+
+def new_conversation():
+    return body("sleepy", f"{uuid.uuid4()} " + "tide " * 1500)
+
+
+def test_it_drains_the_replica_that_holds_least_though_serve_would_take_the_newest(cluster):
+    def by_age():
+        return sorted(loads(cluster, "sleepy"), key=lambda load: load["serving_since"])
+
+    def newest_holds_more():
+        oldest, newest = by_age()
+        if not (holds_more := newest["resident_tokens"] > oldest["resident_tokens"]):
+            answer(cluster, new_conversation())
+        return holds_more
+
+    wait_until(newest_holds_more)
+    newest = by_age()[1]["replica"]
+    cluster.apply(with_sleepy(cluster, replicas={"min": 0, "max": 1}))
+    wait_until(lambda: len(loads(cluster, "sleepy")) == 1)
+    assert by_age()[0]["replica"] == newest
+
+
+@pytest.mark.slow
+def test_it_grows_when_conversations_fill_its_cache_though_one_request_runs_at_a_time(cluster):
+    bounds = {"min": 0, "max": 2, "target_requests": 1000, "upscale_delay_s": 1}
+    cluster.apply(with_sleepy(cluster, replicas=bounds))
+
+    def grown():
+        request = new_conversation()
+        answer(cluster, request)
+        request["messages"] += [{"role": "assistant", "content": "Yes."}, *body("")["messages"]]
+        answer(cluster, request)
+        return len(cluster.replicas("model-sleepy", "Engine")) == 2
+
+    wait_until(grown)
+    fullest = max(loads(cluster, "sleepy"), key=lambda load: load["returning_tokens"])
+    assert fullest["returning_tokens"] > 0.8 * fullest["kv_tokens"]
+
+
+def test_it_goes_back_to_sleep(cluster):
+    cluster.apply(with_sleepy(cluster, replicas={"min": 0, "max": 2, "downscale_delay_s": 1}))
     wait_until(lambda: cluster.replicas("model-sleepy", "Engine") == [])

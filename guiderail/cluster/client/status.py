@@ -41,8 +41,9 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
         engines = app["deployments"].get(ENGINE_DEPLOYMENT)
         if deployed.get("import_path") in [f"{path}:engine_pool" for path in OUR_IMPORT_PATHS]:
             name = deployed["args"]["model"]
-            load = live.get("models", {}).get(name, {}).get("replicas", [])
-            models[name] = _deployment(engines or app) | {"load": load}
+            pool = live.get("models", {}).get(name, {})
+            load, moves = pool.get("replicas", []), pool.get("moves", {})
+            models[name] = _deployment(engines or app) | {"load": load, "moves": moves}
             models[name]["prompt_tokens"] = _by_source(load)
     return {
         "url": url,
@@ -114,9 +115,9 @@ def print_status(status: Json, *, as_json: bool) -> None:
     console.print(f"API {status['url']}/v1   Dashboard {status['dashboard_url']}")
     tables = [
         _table(
-            ["Model", "Status", "Replicas", "Bounds", "Running", "Queued"],
+            ["Model", "Status", "Replicas", "Bounds", "Running", "Queued", "KV held", "Moves"],
             (
-                [name, *_replica_cells(model), _total(model, "running"), _total(model, "queued")]
+                [name, *_replica_cells(model), *_load_cells(model)]
                 for name, model in status["models"].items()
             ),
         ),
@@ -181,8 +182,13 @@ def _replica_cells(details: Json) -> list[Any]:
     return [details["status"].lower(), replicas or "none", bounds]
 
 
-def _total(model: Json, key: str) -> int | None:
-    return sum(replica[key] for replica in model["load"]) if model["load"] else None
+def _load_cells(model: Json) -> list[Any]:
+    running, queued, held, size = (
+        sum(replica.get(key, 0) for replica in model["load"]) if model["load"] else None
+        for key in ("running", "queued", "resident_tokens", "kv_tokens")
+    )
+    moves = ", ".join(f"{count} {why}" for why, count in model.get("moves", {}).items() if count)
+    return [running, queued, f"{(held or 0) / size:.0%}" if size else None, moves or None]
 
 
 def _table(headers: list[str], rows: Iterable[list[Any]]) -> Table:

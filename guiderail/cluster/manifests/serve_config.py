@@ -49,8 +49,9 @@ SERVE_ENVIRONMENT = {
     # A buffered line would reach the log only a thousand requests later.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "2",
+    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "2",
     "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": (
-        "guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once"
+        "guiderail.cluster.manifests.controller_hook.adjust_controller"
     ),
     # vLLM's processes must not keep their GPUs after their replica is killed.
     "RAY_process_group_cleanup_enabled": "1",
@@ -63,6 +64,7 @@ SERVE_ENVIRONMENT = {
 _NO_LIMIT_IN_PRACTICE = 100_000
 _FRONT_DRAIN_S = 1800
 _LOOK_BACK_S = 12
+_SCALING_POLICY = "guiderail.deployments.pressure:replicas_needed"
 
 
 @dataclass(frozen=True)
@@ -188,16 +190,15 @@ def _pool_app(name: str, model: ModelSettings, config: Config, site: Site) -> Js
 def _engine_deployment(model: ModelSettings, device: Device) -> Json:
     running = max_running(model, device)
     capacity = running + model.max_queued
+    # A big model takes minutes to load: grow before the batch is full, and shrink late.
+    scaling = _autoscaling(model.replicas, max(1, running * 3 // 4), up_s=15, down_s=900)
     placement = placement_options(model, device)
     if model.env:
         placement["ray_actor_options"]["runtime_env"] = {"env_vars": model.env}
     return {
         "name": ENGINE_DEPLOYMENT,
         "user_config": {"max_queued": model.max_queued},
-        # A big model takes minutes to load: grow before the batch is full, and shrink late.
-        "autoscaling_config": _autoscaling(
-            model.replicas, max(1, running * 3 // 4), up_s=15, down_s=900
-        ),
+        "autoscaling_config": scaling | {"policy": {"policy_function": _SCALING_POLICY}},
         # The engine declines a request itself, which lets the ingress answer 429 at once.
         "max_ongoing_requests": _NO_LIMIT_IN_PRACTICE + capacity,
         # Holds requests while no replica runs. Twice the pool, since resumed turns wait here too.

@@ -17,6 +17,7 @@ from guiderail.deployments.engine.config.vllm_arguments import (
 from guiderail.deployments.engine.trial import Trial
 from guiderail.deployments.messages import PROMPT_SOURCES, EngineLoad, encode, engine_requests
 from guiderail.deployments.metrics import start_at_zero
+from guiderail.deployments.pressure import PRESSURE, pressure
 from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node
 
 _METRICS_PERIOD_S = 1.0
@@ -48,6 +49,7 @@ class Engine:
             stat_loggers=[RayPrometheusStatLogger],
         )
         self._trial = Trial(self._replica.load().replica)
+        self._preemptions = 0
         self._reporter = asyncio.create_task(self._report(_LoadMetrics(model)))
         # Otherwise each full collection walks all of torch and vLLM, and pauses every stream.
         gc.freeze()
@@ -67,8 +69,15 @@ class Engine:
         return encode(self._replica.load())
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        """Serve pushes this to every ingress."""
-        return {"taken_at": time.time(), "load": await self.load()}
+        """Serve pushes this to every ingress, and its controller reads `resident_tokens`."""
+        load = self._replica.load()
+        held = load.holdings.resident_tokens if load.holdings else 0
+        return {"taken_at": time.time(), "load": encode(load), "resident_tokens": held}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        load = self._replica.load()
+        before, self._preemptions = self._preemptions, load.preemptions
+        return {PRESSURE: pressure(load, has_preempted=load.preemptions > before)}
 
     async def check_health(self) -> None:
         self._replica.check_health()
@@ -93,6 +102,7 @@ class _LoadMetrics:
 
         self._running = metric(metrics.Gauge, "running_requests", "Requests in the batch.")
         self._queued = metric(metrics.Gauge, "queued_requests", "Admitted requests that wait.")
+        self._resident = metric(metrics.Gauge, "resident_share", "KV of active conversations.")
         self._drafted = metric(metrics.Counter, "drafted_tokens", "Draft tokens checked.")
         self._accepted = metric(metrics.Counter, "accepted_tokens", "Draft tokens accepted.")
         self._prompts = metric(
@@ -107,6 +117,8 @@ class _LoadMetrics:
     def update(self, load: EngineLoad) -> None:
         self._running.set(load.running)
         self._queued.set(load.queued)
+        if load.holdings and load.holdings.kv_tokens:
+            self._resident.set(load.holdings.resident_tokens / load.holdings.kv_tokens)
         if drafted := load.drafted_tokens - self._last.drafted_tokens:
             self._drafted.inc(drafted)
         if accepted := load.accepted_tokens - self._last.accepted_tokens:

@@ -118,6 +118,8 @@ spec:
           upscale_delay_s: 15
           downscale_delay_s: 900
           look_back_period_s: 12
+          policy:
+            policy_function: guiderail.deployments.pressure:replicas_needed
         max_ongoing_requests: 100080
         max_queued_requests: 320
         request_router_config:
@@ -184,8 +186,10 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
@@ -281,8 +285,10 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness

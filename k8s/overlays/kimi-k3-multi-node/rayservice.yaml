@@ -202,6 +202,8 @@ spec:
           upscale_delay_s: 15
           downscale_delay_s: 900
           look_back_period_s: 12
+          policy:
+            policy_function: guiderail.deployments.pressure:replicas_needed
         max_ongoing_requests: 100192
         max_queued_requests: 384
         request_router_config:
@@ -290,8 +292,10 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
@@ -387,8 +391,10 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
@@ -497,8 +503,10 @@ spec:
               value: '1'
             - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
               value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: guiderail.cluster.manifests.controller_hook.stop_unplaced_replicas_at_once
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
             - name: RAY_process_group_cleanup_enabled
               value: '1'
             - name: RAY_worker_niceness
