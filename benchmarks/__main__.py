@@ -29,13 +29,14 @@ def main() -> None:
     toolsets, ranks = map(where_present, ("corpus/toolsets.jsonl", "models/kimi-k3/tiktoken.model"))
     add("--toolsets", type=Path, default=toolsets, help='JSON lines of {"id", "tools"}')
     add("--ranks", type=Path, default=ranks, help="Kimi's tiktoken.model, for a full vocabulary")
+    trace = where_present("corpus/conversations.jsonl.gz")
+    add("--trace", type=Path, default=trace, help="conversations, as benchmarks/placement.py reads")
     options = parser.parse_args()
 
     lines = options.toolsets.read_text().splitlines() if options.toolsets else []
     tools = [json.loads(line)["tools"] for line in lines]
-    suites = Suites(
-        options.rounds, installed_device(Config(models={})), tools, options.ranks, options.peer_gpus
-    )
+    device = installed_device(Config(models={}))
+    suites = Suites(options.rounds, device, tools, options.ranks, options.peer_gpus, options.trace)
     if options.config:
         results = suites.of_config(options.config)
     else:

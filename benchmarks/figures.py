@@ -28,7 +28,7 @@ class Row:
     @property
     def verdict(self) -> str:
         if self.at_least is not None:
-            return f"≥ {self.at_least:g}: {'met' if self.ratio >= self.at_least else 'missed'}"
+            return f"≥ {self.at_least:.3g}: {'met' if self.ratio >= self.at_least else 'missed'}"
         if self.at_most is not None:
             return f"≤ {self.at_most:g}: {'met' if self.ratio <= self.at_most else 'missed'}"
         return ""

@@ -39,9 +39,9 @@ def chat(text: str | None = None, **fields: Any) -> Body:
     } | fields
 
 
-def session() -> aiohttp.ClientSession:
+def session(*, keep_alive: bool = True) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive),
         timeout=aiohttp.ClientTimeout(total=600),
         read_bufsize=1 << 20,
     )

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chat, growth, huge, parsing, sharing, tools
+from benchmarks import chat, growth, huge, parsing, placement, sharing, tools
 from benchmarks.figures import Row
 from benchmarks.servers import Pair, endpoint, vllm_serve
 from benchmarks.tools import THERMOSTAT, Tools
@@ -20,13 +20,14 @@ from guiderail.deployments.settings import Device, ModelSettings
 from tests.support.checkpoints import tiny_glm
 from tests.support.cluster import Cluster, running_cluster
 from tests.support.model_files import SMOLLM2
+from tests.support.traffic import loads
 
 Model = dict[str, Any]
 Results = Iterator[Row | str]
 
 NAMES = (
     *("smollm2", "tiny_glm", "drafts", "unseen_tools"),
-    *("parsing", "growth", "restart", "affinity", "gpu_path"),
+    *("parsing", "growth", "restart", "affinity", "placement", "gpu_path"),
 )
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 
@@ -38,6 +39,7 @@ class Suites:
     toolsets: list[Tools]
     ranks: Path | None
     peer_gpus: str | None = None
+    trace: Path | None = None
 
     def smollm2(self) -> Results:
         with self._pair("smollm2", {"source": SMOLLM2}) as pair:
@@ -87,9 +89,18 @@ class Suites:
         yield sharing.restart(self._cluster, "tiny-glm", {"source": str(tiny_glm())}, 3)
 
     def affinity(self) -> Results:
-        model = {"source": str(tiny_glm()), "replicas": {"min": 3}}
-        with self._cluster({"models": {"tiny-glm": model}}) as cluster:
-            yield sharing.prefix_affinity(cluster, "tiny-glm", 3)
+        engine = {"kv_cache_memory_bytes": 80 << 20, "block_size": 32}
+        model = {"source": str(tiny_glm()), "replicas": {"min": 3}, "engine": engine}
+        config = {"ingress": {"replicas": {"min": 2}}, "models": {"tiny-glm": model}}
+        with self._cluster(config) as cluster:
+            kv_tokens = sum(load["kv_tokens"] for load in loads(cluster, "tiny-glm"))
+            yield from placement.live(endpoint(cluster, "tiny-glm"), kv_tokens, min(self.rounds, 3))
+
+    def placement(self) -> Results:
+        if self.trace:
+            yield from placement.simulated(placement.read_trace(self.trace))
+        else:
+            yield "Simulated placement: not measured, for want of --trace."
 
     def gpu_path(self) -> Results:
         """In a process of its own, which on a CPU has vLLM 0.35 in front of the installed one."""
