@@ -35,6 +35,6 @@ def replicas_needed(context: "AutoscalingContext") -> tuple[float, dict[str, Any
     if not context.current_num_replicas:
         return context.target_num_replicas, {}
     requests = context.total_num_requests
-    by_requests = requests / context.config.get_target_ongoing_requests()  # type: ignore[union-attr]
+    by_requests = requests / context.config.get_target_ongoing_requests()
     pressures = (context.aggregated_metrics or {}).get(PRESSURE, {})
     return max(by_requests, sum(pressures.values()) if requests else 0), {}
