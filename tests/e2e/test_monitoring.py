@@ -44,13 +44,21 @@ def exported(cluster):
 
 
 def test_the_dashboard_and_the_alerts_read_only_what_is_exported(cluster):
-    answer(cluster, body("assistant", regex="[0-9]+"))
-    read = {series for query in queries() for series in series_read_by(promql_parser.parse(query))}
-    assert ("ray_vllm_kv_cache_usage_perc", "model_name") in read
+    unseen = {
+        series for query in queries() for series in series_read_by(promql_parser.parse(query))
+    }
+    assert ("ray_vllm_kv_cache_usage_perc", "model_name") in unseen
+
+    def all_seen():
+        # Ray drops a gauge that has not been set lately, and vLLM sets its own only as it works.
+        answer(cluster, body("assistant", regex="[0-9]+"))
+        unseen.difference_update(exported(cluster))
+        return not unseen
+
     try:
-        wait_until(lambda: read <= exported(cluster), 40)
+        wait_until(all_seen, 40)
     finally:
-        assert read - exported(cluster) == set()
+        assert unseen == set()
 
 
 def test_requests_are_counted_by_model_arm_and_constraint_type(cluster):
