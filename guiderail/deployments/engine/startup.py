@@ -16,6 +16,7 @@ from guiderail.deployments.catalog import applied_folder
 from guiderail.deployments.engine.config.applied_files import file_arguments
 from guiderail.deployments.engine.config.vllm_arguments import engine_arguments
 from guiderail.deployments.engine.core.process import CoreSetup, guarded
+from guiderail.deployments.engine.core.tiers import shared_memory
 from guiderail.deployments.engine.speculation.selection import speculation
 from guiderail.deployments.engine.vllm_version import uses_v2_runner
 from guiderail.deployments.settings import REDIS_URL_VARIABLE, Device, EngineSettings
@@ -54,13 +55,16 @@ def start_vllm(
     os.environ[REDIS_URL_VARIABLE] = redis_url or ""
 
     config = vllm_config(model, settings, device, warm_keys)
-    return AsyncLLM(
-        config,
-        executor_class=guarded(Executor.get_class(config)),
-        log_stats=False,
-        log_requests=False,
-        stat_loggers=list(stat_loggers),
-    )
+    try:
+        return AsyncLLM(
+            config,
+            executor_class=guarded(Executor.get_class(config)),
+            log_stats=False,
+            log_requests=False,
+            stat_loggers=list(stat_loggers),
+        )
+    finally:
+        shared_memory.remove_orphans()
 
 
 def vllm_config(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import distributions
+from itertools import islice
 from typing import Any
 
 from guiderail.deployments.settings import Device, EngineSettings
@@ -64,3 +65,23 @@ def count_drafts(step: Any, result: Any, valid_drafts: Mapping[str, int]) -> Non
         counts = [valid_drafts.get(name, scheduled.get(name, 0)) for name in result.req_ids]
         result.num_drafted_tokens_per_req = counts
         result.num_verified_tokens_per_req = [*map(min, counts, result.num_verified_tokens_per_req)]
+
+
+def tier_request(policy: Any) -> Any:
+    """What a KV tier answers when it is told of a request."""
+    from vllm.v1.kv_offload.tiering import base
+
+    kind = base.RequestOffloadingContext if has_v1_runner() else base.SecondaryTierRequestContext
+    return kind(policy=policy)
+
+
+def page_addresses(blocks: Any, caches: Any) -> tuple[Sequence[int], list[int]]:
+    """How many blocks each group of layers copies, and their addresses by group, layer, block."""
+    if not has_v1_runner():
+        return blocks.group_block_counts, blocks.ptrs.tolist()
+    addresses, all_ids = [], iter(blocks.block_ids.tolist())
+    for count, layers in zip(blocks.group_sizes, caches.group_data_refs, strict=True):
+        ids = list(islice(all_ids, count))
+        tensors = (caches.tensors[layer.tensor_idx].tensor for layer in layers)
+        addresses += [tensor[block].data_ptr() for tensor in tensors for block in ids]
+    return blocks.group_sizes, addresses

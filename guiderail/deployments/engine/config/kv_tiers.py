@@ -1,5 +1,9 @@
 """From a model's `kv_tiers` to vLLM's offloading connector, without importing vLLM."""
 
+import hashlib
+import json
+import os
+import re
 from typing import Any
 
 from guiderail.deployments.engine.config.placement import spans_nodes
@@ -8,31 +12,84 @@ from guiderail.deployments.settings import Device, EngineSettings
 
 _OUR_TIERS = "guiderail.deployments.engine.core.tiers"
 _RIVAL_ARGUMENTS = ("kv_transfer_config", "kv_offloading_size", "kv_offloading_backend")
+# Any other argument counts as changing the KV, so that one we do not know costs only a prefill.
+_LEAVES_THE_KV_ALONE = re.compile(
+    r"max_num_seqs|max_num_batched_tokens|long_prefill_token_threshold|scheduling_policy"
+    r"|gpu_memory_utilization|kv_cache_memory_bytes|num_gpu_blocks_override|max_logprobs"
+    r"|(override_)?generation_config|served_model_name|download_dir|hf_token|seed"
+)
 
 
 def tier_connector(settings: EngineSettings) -> dict[str, Any] | None:
     """Keywords for `KVTransferConfig`, or for one of a `MultiConnector`'s `connectors`."""
     if (tiers := settings.kv_tiers) is None:
         return None
+    options: dict[str, Any] = {
+        "spec_name": "HostAndDirectory" if tiers.directory else "Host",
+        "spec_module_path": f"{_OUR_TIERS}.spec",
+        "cpu_bytes_to_use": max(1, tiers.host_bytes // settings.data_parallel),
+        # An answer is part of the next turn's prompt, and of its own when it is resumed.
+        "offload_prompt_only": False,
+    }
+    if tiers.directory:
+        directory = {
+            "type": "DirectoryTier",
+            "module_path": f"{_OUR_TIERS}.directory_tier",
+            "path": tiers.directory,
+            "limit": tiers.directory_bytes,
+            "model": {"settings": _digest(settings), "files": _files_to_read(settings)},
+        }
+        options["secondary_tiers"] = [directory]
     return {
         "kv_connector": "OffloadingConnector",
         "kv_role": "kv_both",
         "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {
-            "spec_name": "Tiers",
-            "spec_module_path": f"{_OUR_TIERS}.spec",
-            "cpu_bytes_to_use": tiers.host_bytes // settings.data_parallel,
-        },
+        "kv_connector_extra_config": options,
     }
 
 
+def _digest(settings: EngineSettings) -> str:
+    shape = {"pin", "tensor_parallel", "speculative", "grammar_drafts", "trust_remote_code"}
+    described = settings.model_dump(include=shape) | {
+        "engine": {
+            k: v for k, v in settings.engine.items() if not _LEAVES_THE_KV_ALONE.fullmatch(k)
+        },
+        "env": {name: value for name, value in settings.env.items() if name.startswith("VLLM_")},
+    }
+    return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _files_to_read(settings: EngineSettings) -> dict[str, Any] | None:
+    """A pin says all about a commit on the hub, but a folder may have changed since."""
+    if settings.pin and not os.path.isdir(os.path.expanduser(settings.source)):
+        return None
+    return {"source": settings.source, "engine": {"revision": settings.revision}}
+
+
 def check_tiers(settings: EngineSettings, device: Device) -> None:
-    if settings.kv_tiers is None:
+    if (tiers := settings.kv_tiers) is None:
         return
     for name in settings.engine.keys() & _RIVAL_ARGUMENTS:
         raise EngineConfigError(("engine", name), "cannot be set beside `kv_tiers`")
     if settings.engine.get("enable_prefix_caching") is False:
         raise EngineConfigError(("engine", "enable_prefix_caching"), "`kv_tiers` needs it")
-    if settings.kv_tiers.directory and spans_nodes(settings, device):
+    if settings.pipeline_parallel > 1:
+        message = "cannot be above 1 with `kv_tiers`: vLLM takes all stages' KV to be of one size"
+        raise EngineConfigError(("pipeline_parallel",), message)
+    check_memory_stays(settings, "kv_tiers")
+    if not tiers.directory:
+        return
+    if spans_nodes(settings, device):
         message = "vLLM writes it from one node's memory, and this replica spans nodes"
         raise EngineConfigError(("kv_tiers", "directory"), message)
+    if "xxhash" in str(settings.engine.get(name := "prefix_caching_hash_algo")):
+        message = "must be a sha256 with `kv_tiers.directory`: each engine seeds the others anew"
+        raise EngineConfigError(("engine", name), message)
+
+
+def check_memory_stays(settings: EngineSettings, feature: str) -> None:
+    """vLLM demands it of an engine with any connector."""
+    remaps = "expandable_segments:True" in settings.env.get(name := "PYTORCH_CUDA_ALLOC_CONF", "")
+    if remaps and not settings.engine.get("enable_cumem_allocator"):
+        message = f"expandable segments move the memory that `{feature}` reads from"
+        raise EngineConfigError(("env", name), message)

@@ -6,6 +6,7 @@ It finds most of these only at the first transfer, and then recomputes every pro
 import re
 
 from guiderail.deployments.engine.config.checkpoint_checks import local_config
+from guiderail.deployments.engine.config.kv_tiers import check_memory_stays
 from guiderail.deployments.engine.config.prefill import pools_of
 from guiderail.deployments.engine.config.vllm_arguments import check_engine_settings
 from guiderail.deployments.engine.config_error import EngineConfigError
@@ -55,10 +56,7 @@ def _check_pool(pool: ModelSettings, is_latent: bool) -> None:
         raise EngineConfigError(("engine", name), "cannot be set beside `prefill`")
     for name in filter(_SET_FOR_NIXL.fullmatch, pool.env):
         raise EngineConfigError(("env", name), "Guiderail sets it for `prefill`")
-    remaps = "expandable_segments:True" in pool.env.get(name := "PYTORCH_CUDA_ALLOC_CONF", "")
-    if remaps and not pool.engine.get("enable_cumem_allocator"):
-        message = "expandable segments move the memory that `prefill` reads from"
-        raise EngineConfigError(("env", name), message)
+    check_memory_stays(pool, "prefill")
     ranks = max(pool.tensor_parallel, _size(pool, _PCP))
     if _size(pool, _DCP) not in (1, ranks if is_latent else 1):
         message = f"with `prefill` it must be 1, or {ranks} on a model with latent attention"
