@@ -62,6 +62,8 @@ class _Turn:
     """Before it is sent."""
     is_warm: bool
     """The simulation joins a session midway, and so takes its history for cached."""
+    marks: list[int]
+    """Its blocks again, or none for a rule that reads no reports."""
     sent_at: float = 0
     cached: int | None = None
     first_token_at: float | None = None
@@ -120,7 +122,7 @@ class _Replica:
         return EngineLoad(self.name, *counts, "", holdings)
 
     def admit(self, turn: _Turn) -> None:
-        turn.visit = self.residents.arrive(turn.conversation, turn.blocks, self._pool.now)
+        turn.visit = self.residents.arrive(turn.conversation, turn.marks, self._pool.now)
         self.waiting.append(turn)
         self.prefill_tokens += turn.guessed_new
         self._go_on(self._plan)
@@ -135,7 +137,7 @@ class _Replica:
         while self.decoding and self.decoding[0][0] <= self._steps + 1e-6:
             turn = heapq.heappop(self.decoding)[-1]
             self.cache.release(turn.blocks)
-            self.residents.leave(turn.visit, turn.blocks, pool.now)
+            self.residents.leave(turn.visit, turn.marks, pool.now)
             turn.seen_as.own -= 1
             pool.next_turn_of(turn.user)
         wanted = len(self.cache.held) + len(self.waiting[0].blocks) if self.waiting else 0
@@ -149,7 +151,8 @@ class _Replica:
     def _prefill(self, turn: _Turn) -> None:
         cached = self.cache.hold(turn.blocks)
         if endless := self._pool.endless_cache:
-            cached = endless.hold(turn.blocks)
+            cached = endless.cached(turn.blocks)
+            endless.held.update(turn.blocks[cached // BLOCK_TOKENS :])
         turn.cached = cached = turn.tokens - 1 if turn.is_warm else min(cached, turn.tokens - 1)
         new = turn.tokens - cached
         chunks = -(-new // _CHUNK_TOKENS)
@@ -220,7 +223,7 @@ class _Pool:
 
     def _send(self, turn: _Turn) -> None:
         view = self._random.choice(self._views)
-        prompt = Outline(turn.conversation, turn.tokens, frozenset(turn.blocks))
+        prompt = Outline(turn.conversation, turn.tokens, frozenset(turn.marks))
         replica = self._replicas[self._choose(view, prompt)]
         turn.sent_at, turn.seen_as = self.now, view.replicas[replica.name]
         turn.guessed_new = turn.seen_as.new_tokens(prompt, self.now)
@@ -258,7 +261,8 @@ class _Pool:
                     pause_s = min(line["think_s"], _LONGEST_THOUGHT_S) if place else pause_s
                     blocks = self._blocks(line, blocks)
                     sizes = line["input_length"], line["output_length"]
-                    yield _Turn(user, conversation, blocks, *sizes, pause_s, is_warm)
+                    marks = blocks if self._rule == OURS else []
+                    yield _Turn(user, conversation, blocks, *sizes, pause_s, is_warm, marks)
                     is_warm = False
                 session, pause_s = chance.choice(self._sessions), _BETWEEN_SESSIONS_S
 

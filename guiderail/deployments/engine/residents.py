@@ -99,8 +99,8 @@ class Residents:
     def _keep(self, conversation: int, resident: _Resident) -> None:
         self._residents[conversation] = resident
         self._residents.move_to_end(conversation)
+        self._blocks.update(dict.fromkeys(resident.marks[self._cached_blocks(resident.marks) :]))
         for mark in reversed(resident.marks):
-            self._blocks[mark] = None
             self._blocks.move_to_end(mark)
         while len(self._blocks) * BLOCK_TOKENS > self._kv_tokens:
             self._blocks.popitem(last=False)
