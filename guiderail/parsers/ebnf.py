@@ -94,13 +94,21 @@ class Rules:
         listed = "".join(f"{literal(spelling)}," for spelling in spellings)
         return self.add(f"TagDispatch(excludes=({listed}))")
 
-    def render(self, root: str) -> str:
-        """A whole grammar: the root and the rules that it reaches."""
+    def body(self, expression: str) -> str:
+        """What a rule's name stands for. Any other expression stands for itself."""
+        return self._bodies.get(expression, expression)
+
+    def reached(self, expression: str) -> set[str]:
         reached: set[str] = set()
-        pending = [root]
+        pending = [expression]
         while pending:
             found = {*_RULE_NAME.findall(pending.pop())} - reached
             reached |= found
             pending += [self._bodies.get(name, "") for name in found]
+        return reached
+
+    def render(self, root: str) -> str:
+        """A whole grammar: the root and the rules that it reaches."""
+        reached = self.reached(root)
         lines = [f"{name} ::= {body}\n" for name, body in self._bodies.items() if name in reached]
         return "".join([f"root ::= {root}\n", *lines])

@@ -30,6 +30,7 @@ class ThinkParser(TokenParser):
         self._channel = Channel(Reasoning, self._events) if thinking else self._answer
         self._constrained = conversation.is_constrained
         self._tokens_before_call = 0
+        self._answer_quotes_think = False
         self._read_prose()
 
     @abstractmethod
@@ -58,14 +59,21 @@ class ThinkParser(TokenParser):
             self._marker_in_call(marker)
         elif marker == CALL_OPEN and self._may_call():
             self._suspect_call()
-        elif marker in (THINK_OPEN, THINK_CLOSE) and not self._in_constrained_answer:
+        elif marker in (THINK_OPEN, THINK_CLOSE) and not self._is_quoted(marker):
             self._channel.end_stretch()
             if marker == THINK_CLOSE:
                 self._channel = self._answer
                 self._read_prose()
         else:
+            self._answer_quotes_think |= marker == THINK_OPEN and self._channel is self._answer
             self.reasoning_tokens += self._counting
             self._on_text(marker)
+
+    def _is_quoted(self, marker: str) -> bool:
+        """`<think>` opens nothing once text has begun. In an answer, its `</think>` is text too."""
+        if self._in_constrained_answer:
+            return True
+        return self._channel.begun if marker == THINK_OPEN else self._answer_quotes_think
 
     def _on_special(self, spelling: str) -> None:
         if self._in_constrained_answer:

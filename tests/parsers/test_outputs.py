@@ -189,6 +189,21 @@ def test_any_jumble_of_tokens_reads_the_same_in_any_chunks(files):
     assert calls > 30
 
 
+@pytest.mark.parametrize("files", [glm_files, thinking_chatml_files])
+@pytest.mark.parametrize(
+    ("output", "reasoning", "content"),
+    [
+        ("Hm.</think>It ends in `<think>`.", "Hm.", "It ends in `<think>`."),
+        ('Hm.</think>TAGS = "<think>", "</think>"', "Hm.", 'TAGS = "<think>", "</think>"'),
+        ("<think>Is <think> a tag?</think>Yes.</think>", "Is <think> a tag?", "Yes."),
+        ("Hm.</think>\n<think></think>Yes.", "Hm.", "Yes."),
+    ],
+)
+def test_a_think_marker_is_text_once_text_has_begun(files, output, reasoning, content):
+    turn = read(files, asking(thinking=True), output)
+    assert (turn.reasoning, turn.content) == (reasoning, content)
+
+
 KEY_1 = "<arg_key>size</arg_key><arg_value>1</arg_value>"
 
 

@@ -5,6 +5,7 @@ from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.ebnf import Rules, literal, token
 from guiderail.parsers.family import GrammarLevel
+from guiderail.parsers.glm47.free_values import FreeValues
 from guiderail.parsers.schema.arguments import tool_arguments
 from guiderail.parsers.schema.characters import Characters
 from guiderail.parsers.schema.json_rules import VALUE_TYPES, JsonRules, JsonText, ObjectFormat
@@ -30,7 +31,7 @@ def turn_constraint(
         text = f"{close} {rules.tokens_except(not_text)}"
         if not conversation.callable_tools:
             return Turn(reasoning, None, text, close, "", ())
-        arguments = _Arguments(rules, vocabulary)
+        arguments = _Arguments(rules, vocabulary, conversation.parallel_tool_calls)
         tools = tool_arguments(conversation.callable_tools, level, JsonText(rules), arguments.of)
         named = rules.choice(f"{literal(name)} {rest}" for name, rest in tools)
         call = f"{token(call_id)} {named}"
@@ -51,12 +52,12 @@ def turn_constraint(
 class _Arguments:
     """A call after its name. A string is raw text and the rest is JSON, with no tag to say so."""
 
-    def __init__(self, rules: Rules, vocabulary: Vocabulary) -> None:
+    def __init__(self, rules: Rules, vocabulary: Vocabulary, parallel: bool) -> None:
         controls = vocabulary.controls
-        self._rules = rules
+        self._free = free = FreeValues(rules, vocabulary, parallel=parallel)
         self._value_end = token(controls["</arg_value>"])
         not_data = {*vocabulary.special_ids, controls["</arg_value>"]}
-        self._strings = RawStrings(rules, not_data, self._value_end, "</arg_value>")
+        self._strings = RawStrings(rules, not_data, self._value_end, "</arg_value>", free.run)
         key, call_end = (
             rules.shared(token(controls["<arg_key>"])),
             rules.shared(token(controls["</tool_call>"])),
@@ -71,18 +72,19 @@ class _Arguments:
             plain=_KEY_CHARACTER,
             key_end=key_end,
             key_rest=rules.add(f"{rules.regex(f'{_KEY_CHARACTER.as_text()}*')} {key_end}"),
+            left_open=free.left_open,
         )
         self._other_keys = OtherKeys(rules, self._syntax)
 
     def of(self, json: JsonRules) -> ObjectFormat:
         def after_key(schemas: Schemas) -> str | None:
             shapes = json.shapes(schemas)
-            options = self._strings.options(shapes, json)
-            if self._strings.anything not in options:
+            strings, others = self._strings.options(shapes, json), []
+            if self._strings.anything not in strings:
                 kinds = (kind for kind in VALUE_TYPES if kind != "string")
                 values = (value for kind in kinds for value in json.of_type(kind, shapes))
-                options += [f"{value} {self._value_end}" for value in values]
-            return self._rules.choice(options) if options else None
+                others = [f"{value} {self._value_end}" for value in values]
+            return self._free.value(strings, others) if strings or others else None
 
         return ObjectFormat(
             self._syntax,

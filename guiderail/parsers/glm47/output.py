@@ -19,15 +19,20 @@ MARKERS = (
 )
 # How much whitespace, or how long a first key without its marker, may follow a tool's name.
 _NAME_SLACK = 128
+_BLANKS_ROUND_NAME = 8
 
 
 class GlmParser(ThinkParser):
     _own_markers = MARKERS
     _types_of: ArgumentTypes
+    _unwritten: set[str]
+    """The arguments that the tool declares and this call has not had."""
     _value: list[str]
+    _room = 0
+    """The length of the longest name that a marker inside a value may have begun."""
     _name = _key = ""
     _held: list[str]
-    """Text since the last marker, or in a value the markers and blanks that may be ending it."""
+    """Text since the last marker, or in a value whatever may be ending it."""
 
     def _expect(self, on_text: Callable[[str], None], on_marker: Callable[[str], None]) -> None:
         self._on_text, self._marker_in_call = on_text, on_marker
@@ -77,6 +82,7 @@ class GlmParser(ThinkParser):
     def _start(self, name: str) -> None:
         self._confirm_call(name)
         self._types_of = argument_types(self._names.tools[name])
+        self._unwritten = set(self._types_of.names)
         self._held = []
         self._expect(self._held.append, self._between_marker)
 
@@ -118,6 +124,7 @@ class GlmParser(ThinkParser):
         if not types and key != key.strip() and self._types_of(key.strip()):
             key, types = key.strip(), self._types_of(key.strip())
         self._key, self._value = key, []
+        self._unwritten.discard(key)
         self._calls.start_value(key, types or None)
         self._expect(self._value_text, self._value_marker)
 
@@ -143,11 +150,52 @@ class GlmParser(ThinkParser):
             self._end_value()
             self._between_marker(marker)
             return
+        if self._held and self._held[0] == CALL_CLOSE and marker == CALL_OPEN:
+            self._suspect_end(marker, self._names.longest, self._next_call_marker)
+            return
         self._release_as_data()
         if marker in (VALUE_CLOSE, CALL_CLOSE):
             self._held.append(marker)
+        elif marker == KEY_OPEN and self._unwritten:
+            self._suspect_end(marker, self._types_of.longest_name, self._next_key_marker)
         else:
             self._write_value(marker)
+
+    def _suspect_end(self, marker: str, longest: int, on_marker: Callable[[str], None]) -> None:
+        """GLM is known to drop `</arg_value>`. The name after this marker shows whether it did."""
+        self._held.append(marker)
+        self._name, self._room = "", longest + _BLANKS_ROUND_NAME
+        self._expect(self._suspect_text, on_marker)
+
+    def _suspect_text(self, text: str) -> None:
+        self._name += text
+        if len(self._name) > self._room:
+            self._acquit()
+
+    def _next_key_marker(self, marker: str) -> None:
+        if marker == KEY_CLOSE and not self._unwritten.isdisjoint([self._name, self._name.strip()]):
+            self._end_value()
+            self._held = [self._name]
+            self._key_marker(marker)
+        else:
+            self._acquit()
+            self._value_marker(marker)
+
+    def _next_call_marker(self, marker: str) -> None:
+        name = self._whole_name()
+        if name is not None and marker in (KEY_OPEN, CALL_CLOSE):
+            self._end_value()
+            self._end_call()
+            self._start(name)
+            self._between_marker(marker)
+        else:
+            self._acquit()
+            self._value_marker(marker)
+
+    def _acquit(self) -> None:
+        self._held.append(self._name)
+        self._release_as_data()
+        self._expect(self._value_text, self._value_marker)
 
     def _release_as_data(self) -> None:
         if self._held:
@@ -161,7 +209,11 @@ class GlmParser(ThinkParser):
     def _end_in_call(self, *, cut: bool) -> None:
         if cut:
             self._calls.abandon()
+        elif self._marker_in_call == self._next_call_marker and self._whole_name() is not None:
+            self._next_call_marker(CALL_CLOSE)
         elif self._calls.is_open:
+            if self._on_text == self._suspect_text:
+                self._acquit()
             if self._marker_in_call == self._value_marker:
                 self._end_value()
             self._end_call()

@@ -24,6 +24,8 @@ class _Parameters:
     def __init__(self, declaration: str) -> None:
         self._resolver = Resolver.of_tool(declaration)
         self.alternatives = self._resolver.argument_shapes()
+        self.names = frozenset(name for shape in self.alternatives for name in shape.names)
+        self.longest_name = max(map(len, self.names), default=0)
         self._values: dict[tuple[Shape, str | None], list[Shape]] = {}
         self._lock = Lock()
 
@@ -44,6 +46,8 @@ class ArgumentTypes:
     def __init__(self, parameters: _Parameters) -> None:
         self._parameters = parameters
         self._alternatives = parameters.alternatives
+        self.names, self.longest_name = parameters.names, parameters.longest_name
+        """Of the arguments that the schema declares."""
 
     def __call__(self, name: str) -> frozenset[str] | None:
         """The JSON types that an argument may have, or None where the schema does not say.

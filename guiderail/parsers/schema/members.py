@@ -40,6 +40,8 @@ class ObjectSyntax:
     """Any more of such a key, and its end."""
     key_escape: str | None = None
     """One character that is not plain."""
+    left_open: Callable[[str], str | None] = lambda member: None
+    """From a member to a form of it that ends the object, whatever is still missing."""
 
 
 def any_order(
@@ -53,6 +55,7 @@ def any_order(
     few = len(required) + len(optional) <= _MAX_TRACKED_WITH_OPTIONAL
     tracked = needed + optional if few else needed
     free = required[len(needed) :] + ([] if few else optional) + ([other] if other else [])
+    free_exits = [rules.choice(exits)] if (exits := _exits(syntax, free)) else []
     free = [rules.choice(free)] if free else []
 
     def options(written: int, lead: str, end: str, again: str) -> str:
@@ -62,6 +65,9 @@ def any_order(
             if not written >> index & 1
         ]
         choices += [f"{lead} {member} {again}" for member in free]
+        unwritten = [member for index, member in enumerate(tracked) if not written >> index & 1]
+        if exits := _exits(syntax, unwritten) + free_exits:
+            choices.append(f"{lead} {rules.choice(exits)}")
         complete = all(written >> index & 1 for index in range(len(needed)))
         return " | ".join([*choices, end] if complete else choices)
 
@@ -72,6 +78,10 @@ def any_order(
     if (syntax.first, syntax.empty) == (syntax.later, syntax.close):
         return after(0)
     return rules.add(options(0, syntax.first, syntax.empty, after(0) if free else ""))
+
+
+def _exits(syntax: ObjectSyntax, members: list[str]) -> list[str]:
+    return list(filter(None, map(syntax.left_open, members)))
 
 
 def in_order(

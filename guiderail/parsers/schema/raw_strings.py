@@ -16,14 +16,17 @@ class RawStrings:
     """A free string is any run of tokens. Only an enum or a strict limit looks at its bytes."""
 
     def __init__(
-        self, rules: Rules, excluded_ids: Collection[int], close: str, marker: str
+        self, rules: Rules, excluded_ids: Collection[int], close: str, marker: str, run: str = ""
     ) -> None:
-        """`close` is the expression that ends a value, and `marker` is how it is spelled."""
+        """`close` is the expression that ends a value, and `marker` is how it is spelled.
+
+        `run` stands for a free string's tokens, where not every run of the others will do.
+        """
         self._rules = rules
         self._close = close
         self._marker = marker
         self._marker_signs = "<_" if "_" in marker else "<|"
-        self._tokens = rules.tokens_except(excluded_ids)
+        self._tokens = run or rules.tokens_except(excluded_ids)
         self._one_token = f"ExcludeToken({', '.join(map(str, sorted(excluded_ids)))})"
         self.anything = self._at_least_tokens(0)
 

@@ -7,6 +7,7 @@ from guiderail.deployments.engine.core.grammar_drafts import GrammarDrafter
 from guiderail.grammar_cache.compiling import compile_constraint
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from tests.support.engines import conversation
+from tests.support.grammars import chat, tool
 from tests.support.model_files import family_of, glm_files, k3_files, smollm2_files
 
 CHATML_CALL = """<tool_call>
@@ -64,6 +65,17 @@ def test_a_short_call_takes_at_most_half_the_steps(files, call):
         steps += 1
     assert matcher.is_terminated()
     assert 2 * steps <= len(target)
+
+
+def test_the_next_key_is_drafted_though_a_free_value_could_go_on():
+    family = family_of(glm_files())
+    fields = {"properties": {"old": {"type": "string"}, "new": {}}, "required": ["old", "new"]}
+    matcher = matcher_for(family.vocabulary, family.constraint(chat(tool(fields)), "full"))
+    encode = family.vocabulary.encode_markup
+    begun = encode("<tool_call>f<arg_key>old</arg_key><arg_value>a</arg_value>")
+    assert all(map(matcher.accept_token, begun))
+    drafts = GrammarDrafter(family.vocabulary, limit=8).drafts(matcher, [])
+    assert drafts == encode("<arg_key>new</arg_key><arg_value>")
 
 
 def test_another_drafters_proposal_stands_where_it_reaches_further(vocabulary):

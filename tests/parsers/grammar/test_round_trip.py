@@ -8,6 +8,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from guiderail.parsers.events import CallArguments, CallEnd, CallStart, Text
+from guiderail.parsers.glm47.free_values import FreeValues
+from guiderail.parsers.schema.validation import call_misfit
 from tests.support.grammars import FAMILIES, Grammar, answer, chat, family, taking, tool
 
 STRING = {"type": "string"}
@@ -70,6 +72,7 @@ REQUESTS = {
 } | {kind: {"answer": answer(kind, spec)} for kind, (spec, _) in ANSWERS.items()}
 MODES = [(name, thinking) for name in FAMILIES for thinking in (False, True)][:-1]
 TURNS = 25
+OPEN_VALUE = re.compile(r"<arg_value>((?!</arg_value><).)*(</arg_key>|</tool_call>)", re.DOTALL)
 
 
 def read(name, conversation, ids):
@@ -91,7 +94,9 @@ def read(name, conversation, ids):
 
 @pytest.mark.parametrize(("name", "thinking"), MODES)
 @pytest.mark.parametrize("request_name", REQUESTS)
-def test_a_sampled_turn_reads_back_as_what_was_asked(name, thinking, request_name):
+def test_a_sampled_turn_reads_back_as_what_was_asked(name, thinking, request_name, monkeypatch):
+    # A GLM value that is never closed leaves its call to validation, which the next test covers.
+    monkeypatch.setattr(FreeValues, "left_open", lambda self, member: None)
     conversation = chat(*TOOLS, thinking=thinking, **REQUESTS[request_name])
     grammar = Grammar(name, conversation)
     rng = random.Random(f"{name} {thinking} {request_name}")
@@ -109,6 +114,22 @@ def test_a_sampled_turn_reads_back_as_what_was_asked(name, thinking, request_nam
             assert len(calls) == 1, raw
         if conversation.answer:
             assert not text if calls else ANSWERS[request_name][1](text), raw
+
+
+@pytest.mark.parametrize("request_name", ["required", "one call"])
+def test_a_sampled_glm_call_is_invalid_only_after_an_open_value_and_then_reported(request_name):
+    conversation = chat(*TOOLS, **REQUESTS[request_name])
+    grammar, rng, reported = Grammar("glm", conversation), random.Random(request_name), 0
+    by_name = {one.name: one for one in TOOLS}
+    for ids in filter(None, (grammar.sample(rng) for _ in range(2 * TURNS))):
+        raw = grammar.vocabulary.decode(ids)
+        text, calls = read("glm", conversation, ids)
+        assert calls and not text and (conversation.parallel_tool_calls or len(calls) == 1), raw
+        for called, arguments in calls:
+            if not Draft202012Validator(SCHEMAS[called]).is_valid(json.loads(arguments)):
+                reported += 1
+                assert OPEN_VALUE.search(raw) and call_misfit(by_name[called], 0, arguments), raw
+    assert reported
 
 
 @pytest.mark.parametrize("name", ["glm", "k3", "thinking_chatml"])

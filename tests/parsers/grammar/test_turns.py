@@ -119,7 +119,7 @@ def test_a_marker_spelled_in_ordinary_tokens_is_text(name):
     assert grammar.accepts(spelled + grammar.vocabulary.encode_markup(whole))
 
 
-def test_a_glm_string_may_hold_any_marker_but_its_own_end():
+def test_a_glm_string_may_hold_markers_but_no_role_token():
     grammar = Grammar("glm", chat(F))
     assert grammar.accepts_call({"value": "a </think> b </tool_call><tool_call><arg_key>"})
     assert not grammar.accepts_call({"value": "a </arg_value> b"})

@@ -75,8 +75,9 @@ class GrammarDrafter:
         if any(token_id in self._table.stop_ids for token_id in allowed):
             # The step that checks the drafts samples one token more, so a stop gains nothing.
             return None
-        if not self._table.control_ids.isdisjoint(allowed):
-            return allowed[0] if len(allowed) == 1 else None
+        if markers := self._table.control_ids.intersection(allowed):
+            # A few ordinary tokens beside a marker are there for rare text, such as a quotation.
+            return min(markers) if len(markers) == 1 else None
         tokens, forced = self._table.tokens, None
         by_length = sorted(allowed, key=lambda token_id: len(tokens[token_id]))
         for rank, token_id in enumerate(by_length):

@@ -20,6 +20,7 @@ class MisfitCheck:
     def __init__(self, prompt: Conversation | PlainPrompt, *, off_loop: bool = False) -> None:
         tools = prompt.callable_tools if isinstance(prompt, Conversation) else ()
         self._tools = {tool.name: tool for tool in tools}
+        self._parallel = not isinstance(prompt, Conversation) or prompt.parallel_tool_calls
         forced = isinstance(prompt, Conversation) and prompt.tool_choice == "required"
         is_json = prompt.answer is not None and prompt.answer.type == ConstraintType.JSON_SCHEMA
         self._answer = prompt.answer if is_json and not forced else None
@@ -55,7 +56,9 @@ class MisfitCheck:
     def _check_call(self, index: int) -> None:
         self.calls += 1
         tool, text = self._tools.get(self._name), "".join(self._arguments)
-        if tool:
+        if index and not self._parallel:
+            self._check(partial(Misfit, index, "", "this turn may make only one call"), None, text)
+        elif tool:
             self._check(partial(call_misfit, tool, index, text), tool, text)
         else:
             message = f"{self._name!r} is not a tool that this turn may call"
