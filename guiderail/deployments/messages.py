@@ -86,6 +86,17 @@ class ThinkingBudget(_Message, frozen=True):
     """What the family's parser needs to tell reasoning from the rest."""
 
 
+class Lease(_Message, frozen=True):
+    """A prompt's KV, which a prefiller keeps for one read by a decoder."""
+
+    pairing: str
+    tokens_crc: int
+    params: bytes
+    """vLLM's own, packed."""
+    lasts_s: float
+    """From the time that the request for it was sent."""
+
+
 class EngineRequest(_Message, frozen=True):
     request_id: str
     prepared: Prepared
@@ -104,6 +115,9 @@ class EngineRequest(_Message, frozen=True):
     """It has lost two engines at one token. A replica tries such turns one at a time."""
     conversation_mark: int = 0
     """Under which the replica reports that it holds the conversation."""
+    lease: Lease | None = None
+    read_by: float = 0.0
+    """The end of the lease, on the clock of the replica's `EngineLoad`."""
 
 
 class Admitted(_Message, frozen=True, tag=3):
@@ -143,6 +157,8 @@ class Delta(_Message, frozen=True, tag=5):
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     """Of each prompt token after the first; on the first delta only."""
+    lease: Lease | None = None
+    """On a prefiller's last delta."""
 
 
 class Holdings(_Message, frozen=True):
@@ -188,6 +204,10 @@ class EngineLoad(_Message, frozen=True):
     preemptions: int = 0
     prompt_tokens: dict[str, int] = {}
     """Of the turns that have reached a first token, by each of `PROMPT_SOURCES`."""
+    pairing: str = ""
+    """A decoder reads from the prefillers that report the same."""
+    clock: float = 0.0
+    """Its `time.monotonic()`."""
 
 
 encode = msgspec.msgpack.Encoder().encode

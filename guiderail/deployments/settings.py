@@ -101,8 +101,11 @@ class Prefill(Settings):
     replicas: Replicas = Replicas()
     min_new_tokens: Positive = 8192
     max_queued: Count = 4
-    timeout_s: Seconds = 60
-    """How long a turn waits for prefillers before its decoder does the work."""
+    timeout_s: Seconds = 45
+    """How long a turn waits for prefillers before its decoder does the work.
+
+    Its headers wait too, and many proxies give up on those after a minute.
+    """
     lease_s: Annotated[int, Field(ge=2, le=600)] = 30
     """How long a prefiller keeps a turn's KV for the decoder to read."""
     tensor_parallel: Positive | None = None

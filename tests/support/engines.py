@@ -78,17 +78,22 @@ def engine_environment(settings):
 
 
 @contextmanager
-def running_engine(source, *, redis_url=None, warm_keys=0, **given):
+def running_engine(source, *, replica_id="here", redis_url=None, warm_keys=0, **given):
     """Needs a running event loop."""
     if DEVICE == "gpu":
         given["engine"] = _ON_A_GPU | given.get("engine", {})
     settings = EngineSettings(source=str(source), **given)
     check_engine_settings(settings, DEVICE)
     with engine_environment(settings):
-        from guiderail.deployments.engine.replica import EngineReplica
+        from guiderail.deployments.engine.prefiller import replica_class
 
-        engine = EngineReplica(
-            "test", settings, DEVICE, replica_id="here", redis_url=redis_url, warm_keys=warm_keys
+        engine = replica_class(settings)(
+            "test",
+            settings,
+            DEVICE,
+            replica_id=replica_id,
+            redis_url=redis_url,
+            warm_keys=warm_keys,
         )
         try:
             yield engine

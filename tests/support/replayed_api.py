@@ -154,6 +154,9 @@ class ReplayedPipeline:
     async def missing_models(self):
         return self.missing
 
+    def missing_prefill_pools(self):
+        return []
+
     async def status(self):
         return {"models": {}}
 

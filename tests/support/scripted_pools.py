@@ -1,6 +1,8 @@
 """Scripted replicas and a scripted Serve round the real routing core, on a clock that jumps."""
 
 import asyncio
+import functools
+import inspect
 import itertools
 import random
 import selectors
@@ -20,13 +22,15 @@ from guiderail.deployments.messages import (
     Delta,
     EngineLoad,
     EngineRequest,
+    Lease,
     Prepared,
+    Refusal,
 )
-from guiderail.deployments.settings import FrontSettings
+from guiderail.deployments.settings import FrontSettings, prefill_pool
 from guiderail.errors import RequestError
 from guiderail.parsers.sampling import Sampling
 
-STEP_S, PREFILL_S, TOKENIZE_S, LOAD_S = 0.05, 0.6, 0.3, 30
+STEP_S, PREFILL_S, TOKENIZE_S, LOAD_S, LEASE_S = 0.05, 0.6, 0.3, 30, 30
 _NEVER_ENDS_S = 5000
 
 
@@ -53,6 +57,14 @@ def simulate(scenario):
         return runner.run(asyncio.wait_for(scenario(), _NEVER_ENDS_S))
 
 
+def simulated(test):
+    def run(**arguments):
+        simulate(functools.partial(test, **arguments))
+
+    run.__name__, run.__signature__ = test.__name__, inspect.signature(test)
+    return run
+
+
 def now():
     return asyncio.get_running_loop().time()
 
@@ -65,6 +77,7 @@ class Replica:
         self.fault, self.faulty_at = None, None
         self.held, self.admitted = [], []
         self.trial = Trial(name)
+        self.skew = 1000 * len(pool.all) - 500
 
     def fail(self, fault):
         if not self.fault:
@@ -74,7 +87,9 @@ class Replica:
         pool, since = self.pool, None if self.fault else self.since
         running = min(len(self.held), pool.max_running)
         counts = running, len(self.held) - running, 1000, 0, 0, 0, since
-        return EngineLoad(self.name, *counts, pool.max_running, pool.max_queued, self.digest)
+        places = pool.max_running, pool.max_queued
+        own = {"pairing": pool.pairing, "clock": now() + self.skew}
+        return EngineLoad(self.name, *counts, *places, self.digest, **own)
 
     async def generate(self, request):
         is_full = len(self.held) >= self.pool.max_running + self.pool.max_queued
@@ -113,11 +128,30 @@ class Replica:
                 yield Delta([])
 
 
+class Prefiller(Replica):
+    """Its lease names the request, and the time at which it really ends."""
+
+    async def _write(self, request):
+        if request.sampling.custom_params.get("is_unfit"):
+            yield Refusal("No.")
+            return
+        for step in range(1, round(self.pool.prefill_s / STEP_S) + 1):
+            await asyncio.sleep(STEP_S)
+            if self.fault:
+                yield Declined(self.name, "dead", crashed=self.fault == "crash")
+                return
+            if step % 100 == 0:
+                yield Delta([])
+        terms = f"{request.request_id} {len(request.generated)} {now() + LEASE_S}".encode()
+        yield Delta([-1], "length", lease=Lease("", 0, terms, self.pool.prefill_s + LEASE_S))
+
+
 class Pool:
     """As Serve does: reports come late, and a faulty replica is dropped and replaced slowly."""
 
-    def __init__(self, name, size, max_running, max_queued):
-        self.name, self.size, self.digest = name, size, "files"
+    def __init__(self, name, size, max_running, max_queued, kind=Replica):
+        self.name, self.size, self.digest, self.kind = name, size, "files", kind
+        self.pairing, self.prefill_s = "weights", 2
         self.max_running, self.max_queued = max_running, max_queued
         self.all, self.listed, self.views, self.reports = {}, [], [], {}
         self.pushes, self._starting = True, []
@@ -125,7 +159,7 @@ class Pool:
             self.add()
 
     def add(self):
-        replica = Replica(self, f"{self.name}{len(self.all)}")
+        replica = self.kind(self, f"{self.name}{len(self.all)}")
         self.all[replica.name] = replica
         self.listed.append(replica)
         return replica
@@ -214,7 +248,7 @@ class Ingress:
         self.woken.add(model)
         await self.views[model].changed(most_s)
 
-    async def ask(self, arms="a", *, tokens=40, choices=1, size=4, talk=None, **harm):
+    async def ask(self, arms="a", *, tokens=40, choices=1, size=4, talk=None, prompt=None, **harm):
         """Gives the request's `error`, `model`, `texts` by choice, `turns` and `seconds`."""
         request_id, started = f"r{next(self.world.serials)}", now()
 
@@ -227,10 +261,13 @@ class Ingress:
                 EngineRequest(f"{request_id}-{index}", prepared, sampling)
                 for index in range(choices)
             ]
-            return [turn.Assignment(request, Tokens(), Outline()) for request in requests]
+            return [turn.Assignment(request, Tokens(), prompt or Outline()) for request in requests]
 
         views = {arm: self.views[arm] for arm in arms}
-        state = TurnState(Course(talk or request_id, views, self.world.settings, arms[0]))
+        course = Course(talk or request_id, views, self.world.settings, arms[0])
+        if self.world.prefillers:
+            course.prefillers = {"a": self.views[prefill_pool("a")]}
+        state = TurnState(course)
         run = EngineRun(request_id, turn.Turn(state, self, prepare), 1)
         seen = SimpleNamespace(error=None, texts=[[] for _ in range(choices)], turns=run.turns)
         try:
@@ -263,6 +300,10 @@ class World:
             for name, n in sizes.items()
         }
         self.settings = FrontSettings(models=models, silent_engine_timeout_s=10)
+        self.prefillers = None
+        if prefill := self.settings.models["a"].prefill:
+            name, size = prefill_pool("a"), prefill.replicas.min
+            self.pools[name] = self.prefillers = Pool(name, size, 2, prefill.max_queued, Prefiller)
         self.ingresses = [Ingress(self) for _ in range(ingresses)]
         self.ingress, self.pool = self.ingresses[0], self.pools["a"]
         self._controllers = [asyncio.create_task(pool.control()) for pool in self.pools.values()]

@@ -37,9 +37,9 @@ class Engine:
         set_environment(parsed, device)
         from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
-        from guiderail.deployments.engine.replica import EngineReplica
+        from guiderail.deployments.engine.prefiller import replica_class
 
-        self._replica = EngineReplica(
+        self._replica = replica_class(parsed)(
             model,
             parsed,
             device,
@@ -82,9 +82,10 @@ class Engine:
     async def check_health(self) -> None:
         self._replica.check_health()
 
-    def __del__(self) -> None:
+    async def __del__(self) -> None:
         """Serve calls this once the replica has drained, also after a start that failed."""
         if hasattr(self, "_replica"):
+            await self._replica.drain()
             self._replica.shutdown()
 
     async def _report(self, load_metrics: "_LoadMetrics") -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import signal
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -13,6 +14,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from guiderail.deployments.catalog import read_family
 from guiderail.deployments.engine.config.vllm_arguments import max_running
+from guiderail.deployments.engine.leases import LeaseReader, has_lapsed
 from guiderail.deployments.engine.residents import Residents, Stay
 from guiderail.deployments.engine.sampling_rules import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
@@ -38,6 +40,8 @@ from guiderail.deployments.messages import (
 )
 from guiderail.deployments.settings import Device, EngineSettings
 from guiderail.errors import RequestError, context_exceeded
+
+logger = logging.getLogger("ray.serve")
 
 
 def rank_of(conversation: str | None, ranks: int) -> int | None:
@@ -65,6 +69,8 @@ class EngineReplica:
         self._id = replica_id
         self._max_running = max_running(settings, device)
         self._ranks = settings.data_parallel
+        self._pairing = settings.handoff.pairing if settings.handoff else ""
+        self._leases = LeaseReader(self._pairing)
         self._in_flight = 0
         self._serials = itertools.count()
         self._counts = counts = StepCounts()
@@ -131,7 +137,15 @@ class EngineReplica:
                         [], "stop" if self._has_stopped(request) else "length"
                     )
                     break
-                last = self._reply(await self._ticker.next_output(collector), request, cacheable)
+                output = await self._ticker.next_output(collector)
+                if has_lapsed(output):
+                    logger.warning("Request %s did not read its lease in time", request.request_id)
+                    # It has had its wait in the queue.
+                    request, output = replace(request, lease=None, resumed=True), None
+                    engine_id += "-alone"
+                    prompt = await engine_input(self._llm, request)
+                    collector = await self._start(request, prompt, limit, engine_id)
+                last = self._reply(output, request, cacheable)
                 if keeper and isinstance(last, Delta):
                     last = keeper.within_budget(last)
                 if isinstance(last, Delta):
@@ -171,6 +185,8 @@ class EngineReplica:
             min(counts.waiting, self._in_flight - running),
             counts.preemptions,
             dict(counts.prompt_tokens),
+            self._pairing,
+            time.monotonic(),
         )
 
     def check_health(self) -> None:
@@ -178,6 +194,9 @@ class EngineReplica:
             raise RuntimeError("vLLM's engine, or one of its workers, has died")
         if self._ticker.stalled:
             raise RuntimeError("vLLM's engine has requests and has stopped stepping")
+
+    async def drain(self) -> None:
+        """Waits for what outlasts its requests, before a `shutdown`."""
 
     def shutdown(self) -> None:
         self._ticker.stop()
@@ -211,6 +230,8 @@ class EngineReplica:
         if len(request.generated) >= limit or self._has_stopped(request):
             return None
         params = sampling_params(request, self._rules.vllm_keywords(request, limit))
+        if transfer := self._transfer_params(request):
+            params.extra_args = (params.extra_args or {}) | {"kv_transfer_params": transfer}
         return await self._llm.add_request(
             engine_id,
             prompt,
@@ -218,6 +239,9 @@ class EngineReplica:
             priority=-1 if request.resumed or request.generated else 0,
             data_parallel_rank=rank_of(request.conversation, self._ranks),
         )
+
+    def _transfer_params(self, request: EngineRequest) -> dict[str, Any] | None:
+        return self._leases.transfer_params(request)
 
     def _check_context(self, prompt_tokens: int) -> None:
         if prompt_tokens >= self._max_model_len:

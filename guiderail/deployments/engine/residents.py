@@ -141,6 +141,8 @@ class Stay:
     def wrote(self, delta: Delta) -> None:
         if delta.token_ids and self._visit.first_token_at is None:
             computed = count_ids(self._request.prepared.prompt) - delta.cached_tokens
+            if self._request.lease:  # The time of a read says nothing of a prefill's.
+                computed = 0
             self._residents.first_token(self._visit, computed, time.monotonic())
         self._written += delta.token_ids
 

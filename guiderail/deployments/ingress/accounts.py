@@ -10,6 +10,7 @@ from typing import Any
 
 from ray.serve.metrics import Counter, Histogram
 
+from guiderail.deployments.ingress.routing.handover import OUTCOMES as PREFILL_OUTCOMES
 from guiderail.deployments.ingress.routing.replica_order import REASONS_TO_MOVE
 from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.metrics import start_at_zero
@@ -65,6 +66,11 @@ class Accounts:
             "Turns that left the replica which held their conversation.",
             tag_keys=("model", "reason"),
         )
+        self._prefills = Counter(
+            "guiderail_prefills",
+            "Turns with enough new tokens for a prefiller.",
+            tag_keys=("model", "outcome"),
+        )
         self._first_token = Histogram(
             "guiderail_first_token_seconds",
             "Time from a decoded request to its first token.",
@@ -78,6 +84,10 @@ class Accounts:
         for reason in REASONS_TO_MOVE:
             start_at_zero(self._moves, model=model, reason=reason)
 
+    def expect_prefills(self, model: str) -> None:
+        for outcome in PREFILL_OUTCOMES:
+            start_at_zero(self._prefills, model=model, outcome=outcome)
+
     def totals(self) -> ArmTotals:
         return dict(self._totals)
 
@@ -85,6 +95,9 @@ class Accounts:
         arm = {"route": entry.route, "model": run.model}
         if run.course.accepted:
             self._count_output(arm, entry, run)
+        for turn in run.turns:
+            for prefill in turn.state.handover.outcomes:
+                self._prefills.inc(tags={"model": run.model, "outcome": prefill})
         finished = run.course.accepted and all(turn.choice.finished for turn in run.turns)
         outcome = _outcome(run.failure) if run.failure else "ok" if finished else "cancelled"
         self._add(arm, {"requests": 1, "errors": outcome in _OUTCOMES.values()})

@@ -84,5 +84,8 @@ class Pipeline(Protocol):
     async def missing_models(self) -> list[str]:
         """The models that have fewer running replicas than their `min`."""
 
+    def missing_prefill_pools(self) -> list[str]:
+        """The models whose prefill pool has. They serve all the same."""
+
     async def status(self) -> dict[str, Any]:
         """Load, arms and the grammar cache, over the whole cluster."""

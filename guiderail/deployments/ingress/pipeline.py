@@ -20,7 +20,7 @@ from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.ingress.streams.turn import Turn
 from guiderail.deployments.messages import EngineLoad, Holdings
 from guiderail.deployments.preprocessor.preparation import check_token_ids
-from guiderail.deployments.settings import FRONT_APP, FrontSettings, redis_url_on_node
+from guiderail.deployments.settings import FRONT_APP, FrontSettings, prefill_pool, redis_url_on_node
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.generation import Generation
 
@@ -37,7 +37,7 @@ class ClusterPipeline:
 
     async def configure(self, settings: FrontSettings) -> None:
         models = settings.models
-        await asyncio.gather(*map(self._pools.watch, models))
+        await asyncio.gather(*map(self._pools.watch, _pool_names(settings)))
         await self._catalog.update(models)
         self.settings = settings
         self._pools.homes.use(redis_url_on_node(settings.redis_url))
@@ -45,6 +45,8 @@ class ClusterPipeline:
         for route, arms in ({name: {name: 1.0} for name in models} | settings.routes).items():
             for model in arms:
                 self.accounts.expect(route, model)
+        for name in (name for name in models if models[name].prefill):
+            self.accounts.expect_prefills(name)
 
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
@@ -54,7 +56,13 @@ class ClusterPipeline:
         route = served_name(self.settings, generation.model)
         arms = self._arms(route, caller, generation.user or conversation)
         views = {arm: self._pools.view(arm) for arm in arms}
-        state = TurnState(Course(conversation, views, self.settings, arms[0]))
+        prefillers = {
+            arm: self._pools.view(prefill_pool(arm))
+            for arm in arms
+            if self.settings.models[arm].prefill
+        }
+        course = Course(conversation, views, self.settings, arms[0], prefillers=prefillers)
+        state = TurnState(course)
         request_id = caller.request_id
         prepare = partial(
             assign, self._prompts, self._catalog, generation, request_id, conversation
@@ -90,18 +98,26 @@ class ClusterPipeline:
         models = self.settings.models.items()
         return [name for name, model in models if await self._serving(name) < model.replicas.min]
 
+    def missing_prefill_pools(self) -> list[str]:
+        return [
+            name
+            for name, model in self.settings.models.items()
+            if model.prefill
+            and len(self._pools.view(prefill_pool(name)).replicas) < model.prefill.replicas.min
+        ]
+
     async def status(self) -> dict[str, Any]:
         settings = self.settings
         ingress = serve.get_deployment_handle("Ingress", FRONT_APP, _check_exists=False)
         totals, caches, *loads = await asyncio.gather(
             broadcast(ingress, "arm_totals"),
             broadcast(self._grammar_service, "stats"),
-            *map(self._pools.loads, settings.models),
+            *map(self._pools.loads, _pool_names(settings)),
         )
         return {
             "models": {
                 name: {"replicas": list(map(_shown, pool)), "moves": moves_report(name, totals)}
-                for name, pool in zip(settings.models, loads, strict=True)
+                for name, pool in zip(_pool_names(settings), loads, strict=True)
             },
             "arms": arm_report(settings.routes, totals),
             "cache": caches[0] if caches else {},
@@ -128,7 +144,13 @@ class ClusterPipeline:
         return sum(one.has_files(digest) for one in self._pools.view(model).replicas.values())
 
 
+def _pool_names(settings: FrontSettings) -> list[str]:
+    models = settings.models
+    return [*models, *(prefill_pool(name) for name in models if models[name].prefill)]
+
+
 def _shown(load: EngineLoad) -> dict[str, Any]:
     """Without the marks, by which a caller could test guesses at other callers' prompts."""
     figures = msgspec.structs.asdict(load) | msgspec.structs.asdict(load.holdings or Holdings())
-    return {name: value for name, value in figures.items() if name not in ("holdings", "marks")}
+    hidden = ("holdings", "marks", "clock")
+    return {name: value for name, value in figures.items() if name not in hidden}

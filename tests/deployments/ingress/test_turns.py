@@ -1,24 +1,14 @@
 """The routing core with no cluster: its invariants on seeded faults, then one case at a time."""
 
 import asyncio
-import functools
-import inspect
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.scripted_pools import LOAD_S, TOKENIZE_S, World, now, simulate
+from tests.support.scripted_pools import LOAD_S, TOKENIZE_S, World, now, simulated
 
 FAULTS = ("crash", "kill", "vanish", "silence")
-
-
-def simulated(test):
-    def run(**arguments):
-        simulate(functools.partial(test, **arguments))
-
-    run.__name__, run.__signature__ = test.__name__, inspect.signature(test)
-    return run
 
 
 async def traffic(world, count, arms=("a",)):

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, Literal, NoReturn, TypedDict
+from typing import Any, Literal, NoReturn, NotRequired, TypedDict
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -54,6 +54,7 @@ _operations: list[Operation] = []
 class Health(TypedDict):
     status: Literal["ok", "unavailable"]
     missing_models: list[str]
+    missing_prefill_pools: NotRequired[list[str]]
 
 
 class Live(TypedDict):
@@ -221,6 +222,8 @@ class _Endpoints:
         """Whether every model has its least number of replicas."""
         missing = await self._pipeline.missing_models()
         health = Health(status="unavailable" if missing else "ok", missing_models=missing)
+        if pools := self._pipeline.missing_prefill_pools():
+            health["missing_prefill_pools"] = pools
         return json_response(health, 503 if missing else 200)
 
     @_route("GET", "/live", Live)

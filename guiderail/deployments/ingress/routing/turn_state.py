@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from guiderail.deployments.ingress.routing.handover import Handover, Prefill, WakePrefillers
 from guiderail.deployments.ingress.routing.replica_order import Need, pick, reason_for_move
 from guiderail.deployments.ingress.routing.view import Outline, PoolView, ReplicaView
-from guiderail.deployments.messages import Declined
+from guiderail.deployments.messages import Declined, EngineReply
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import ENGINES_LOST, RequestError
 
@@ -60,6 +61,8 @@ class Course:
     """The client may have its headers: the arm is fixed, and nothing is refused as overload."""
     suspect: bool = False
     spared: str | None = None
+    prefillers: Mapping[str, PoolView] = field(default_factory=dict)
+    """By arm, for those that have `prefill`."""
 
     @property
     def pool(self) -> PoolView:
@@ -94,12 +97,13 @@ class TurnState:
     losses: list[tuple[str, int]] = field(default_factory=list)
     """Each replica that was lost, and how many tokens the turn had then."""
     on_trial: bool = False
+    handover: Handover = field(default_factory=Handover)
     _started: bool = False
     _declined: dict[str, str] = field(default_factory=dict)
     _stale_until: dict[str, float] = field(default_factory=dict)
     _deadline: float = math.inf
 
-    def next(self, now: float) -> Prepare | Send | Wait:
+    def next(self, now: float) -> Prepare | Prefill | WakePrefillers | Send | Wait:
         course = self.course
         if course.may_move and not self._can_serve(course.model, now):
             arm = next((arm for arm in course.arms if self._can_serve(arm, now)), course.own_arm)
@@ -119,7 +123,8 @@ class TurnState:
         picked = pick(course.pool.replicas.values(), need)
         if isinstance(picked, ReplicaView):
             new_tokens = picked.new_tokens(self.prompt, now)
-            return Send(picked, new_tokens, reason_for_move(course.pool, picked, need))
+            send = Send(picked, new_tokens, reason_for_move(course.pool, picked, need))
+            return self._before(send, need) or send
         if picked & {"full", "busy"}:
             if not course.accepted and not self.resumed:
                 raise overloaded(course.model)
@@ -132,18 +137,23 @@ class TurnState:
 
     def prepared(self, table_digest: str | None, now: float) -> None:
         """None says that the model's files are being changed."""
-        self.table_digest = table_digest
+        self.table_digest, self.handover = table_digest, Handover()
         if table_digest is None:
             self._stale_until[self.course.model] = now + _STALE_S
             self._time_left(now)
+
+    def prefilled(self, step: Prefill, replies: list[EngineReply], now: float) -> None:
+        self.handover.ended(step, replies, now)
+        self._deadline += now - step.since
 
     def served(self, *, by_delta: bool) -> bool:
         """For each reply of a replica that holds the turn. True once, when the turn has started.
 
         An engine admits turns for a moment after its death, so admission alone fixes no arm.
+        And the other choices, which start next, find a leased prompt cached only once it is read.
         """
         self.is_held, self._deadline = True, math.inf
-        if self._started or (self.course.may_move and not by_delta):
+        if self._started or ((self.course.may_move or self.handover.is_leased) and not by_delta):
             return False
         self._started = self.course.accepted = True
         return True
@@ -158,6 +168,7 @@ class TurnState:
         """Ends an attempt that left the turn unfinished."""
         was_held, self.is_held = self.is_held, False
         self.resumed |= was_held
+        self.handover.renew()
         self._time_left(now)
         if reply.reason == "full":
             replica.found_full()
@@ -180,6 +191,15 @@ class TurnState:
             # One that was draining gets no replacement, so the turn cannot wait for that.
             was_draining = replica.name not in course.pool.replicas and replica.serving_since
             course.suspect |= not was_draining
+
+    def _before(self, send: Send, need: Need) -> Prefill | WakePrefillers | None:
+        """A turn that may crash engines is kept from the prefillers too."""
+        course = self.course
+        if course.model not in course.prefillers or course.suspect or self.on_trial:
+            return None
+        model, prefillers = course.settings.models[course.model], course.prefillers[course.model]
+        written = self.losses[-1][1] if self.losses else 0
+        return self.handover.next(model, prefillers, send.replica, need, written)
 
     def _can_serve(self, arm: str, now: float) -> bool:
         """Also when it is full, since another arm is for faults, not for load."""

@@ -143,7 +143,7 @@ class PoolView:
         self.replicas: dict[str, ReplicaView] = {}
         """Those that take new turns, so none that starts or drains."""
         self.preparing = 0
-        """Requests that are being tokenized, each of which holds a place."""
+        """Requests that are being tokenized or prefilled, each of which holds a place."""
         self.departed: deque[ReplicaView] = deque(maxlen=_MOST_DEPARTED)
         """Kept only to tell why a conversation has moved."""
         self.is_known = False

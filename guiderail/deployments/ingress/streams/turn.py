@@ -6,14 +6,24 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from guiderail.deployments.ingress.routing.handover import Prefill, WakePrefillers
 from guiderail.deployments.ingress.routing.turn_state import Prepare, Send, TurnState, Wait
 from guiderail.deployments.ingress.routing.view import Outline, ReplicaView
 from guiderail.deployments.ingress.streams.choice import Choice
-from guiderail.deployments.messages import Admitted, Declined, Delta, EngineRequest, count_ids
+from guiderail.deployments.messages import (
+    Admitted,
+    Declined,
+    Delta,
+    EngineReply,
+    EngineRequest,
+    count_ids,
+)
+from guiderail.deployments.settings import prefill_pool
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.generation import ChoiceEvent
 
@@ -73,6 +83,10 @@ class Turn:
             match self.state.next(time.monotonic()):
                 case Prepare(model):
                     await self._prepare(model)
+                case Prefill() as prefill:
+                    await self._prefill(prefill)
+                case WakePrefillers(most_s):
+                    self.pools.wake(prefill_pool(self.state.course.model), most_s)
                 case Send() as step:
                     await self._send(step, emit, on_admitted)
                 case Wait(most_s):
@@ -103,13 +117,32 @@ class Turn:
             self.pools.wake(course.model, most_s)
         await course.pool.changed(min(most_s, 4 * _LOOK_S), ahead=ahead)
 
+    async def _prefill(self, step: Prefill) -> None:
+        course, (request, choice, _) = self.state.course, self.assignments[0]
+        request, decoders = replace(request, generated=tuple(choice.generated)), course.pool
+        replies = self.pools.generate(prefill_pool(course.model), step.replica.name, request)
+        heard: list[EngineReply] = []
+        decoders.preparing += 1
+        try:
+            attempt = self._attempt(step.replica, step.new_tokens, partial(step.gives_up, heard))
+            async with attempt, aclosing(replies):
+                async for reply in replies:
+                    self._quiet_s = 0
+                    heard.append(reply)
+        finally:
+            decoders.preparing -= 1
+        self.state.prefilled(step, heard, time.monotonic())
+
     async def _send(self, step: Send, emit: Emit, on_admitted: Callable[[], None]) -> None:
         state, course, (request, choice, _) = self.state, self.state.course, self.assignments[0]
         replica, so_far = step.replica, tuple(choice.generated)
         request = replace(request, generated=so_far, resumed=state.resumed, on_trial=state.on_trial)
+        lease, read_by = state.handover.offer(replica)
+        request = replace(request, lease=lease, read_by=read_by)
         replies = self.pools.generate(course.model, replica.name, request)
         ending = Declined(replica.name, "silent")
-        async with self._attempt(step), aclosing(replies):
+        attempt = self._attempt(replica, step.new_tokens, partial(state.gives_up, replica))
+        async with attempt, aclosing(replies):
             async for reply in replies:
                 self._quiet_s = 0
                 if isinstance(reply, Delta):
@@ -162,18 +195,20 @@ class Turn:
         emit(self.choice.feed(delta))
 
     @asynccontextmanager
-    async def _attempt(self, step: Send) -> AsyncIterator[None]:
+    async def _attempt(
+        self, replica: ReplicaView, new_tokens: int, gives_up: Callable[[float, float], bool]
+    ) -> AsyncIterator[None]:
         """Holds a place in the view, and breaks the attempt off when the state gives up on it."""
-        replica, self._backlog = step.replica, step.new_tokens
+        self._backlog = new_tokens
 
         async def watch() -> None:
-            while not self.state.gives_up(replica, self._quiet_s, time.monotonic()):
+            while not gives_up(self._quiet_s, time.monotonic()):
                 await asyncio.sleep(_LOOK_S)
                 self._quiet_s += _LOOK_S
             limit.reschedule(0)
 
         self._quiet_s, watcher = 0, asyncio.create_task(watch())
-        replica.begin_turn(step.new_tokens)
+        replica.begin_turn(new_tokens)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as limit:
