@@ -17,6 +17,7 @@ from guiderail.deployments.engine.thinking_budget import BudgetKeeper
 from guiderail.deployments.messages import (
     Declined,
     Delta,
+    EngineLoad,
     EngineReply,
     EngineRequest,
     Lease,
@@ -66,6 +67,11 @@ class Prefiller(EngineReplica):
         async with aclosing(super().generate(bare)) as replies:
             async for reply in replies:
                 yield reply
+
+    def load(self) -> EngineLoad:
+        """Conversations live at their decoders, so this pool need not grow to hold them."""
+        load = super().load()
+        return replace(load, holdings=load.holdings and replace(load.holdings, returning_tokens=0))
 
     async def drain(self) -> None:
         """A decoder may yet read what was lent last."""

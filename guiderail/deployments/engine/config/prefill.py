@@ -18,7 +18,7 @@ from guiderail.deployments.settings import (
 # Prompts are computed one after another, so a larger batch would only be a longer queue.
 _PREFILL_BATCH = 4
 _TARGET_PREFILLS = 2
-_SHAPE_THE_KV = {"source", "pin", "speculative", "engine", "env"}
+_SHAPE_THE_KV = {"source", "pin", "speculative", "grammar_drafts", "engine", "env"}
 _OWN_OR_INHERITED = {
     "tensor_parallel",
     "pipeline_parallel",
