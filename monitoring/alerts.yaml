@@ -56,3 +56,11 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "The KV cache of {{ $labels.model_name }} is full, so requests are preempted"
+      - alert: GuiderailKvNotTransferred
+        expr: |
+          sum by (model) (rate(ray_guiderail_prefills_total{outcome="leased"}[15m])) > 0 and
+            sum by (model) (rate(ray_guiderail_engine_prompt_tokens_total{source="transferred"}[15m])) == 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Decoders of {{ $labels.model }} recompute all that its prefillers lend them"

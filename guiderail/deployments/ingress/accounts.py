@@ -83,8 +83,6 @@ class Accounts:
             start_at_zero(counter, route=route, model=model)
         for reason in REASONS_TO_MOVE:
             start_at_zero(self._moves, model=model, reason=reason)
-
-    def expect_prefills(self, model: str) -> None:
         for outcome in PREFILL_OUTCOMES:
             start_at_zero(self._prefills, model=model, outcome=outcome)
 

@@ -45,8 +45,6 @@ class ClusterPipeline:
         for route, arms in ({name: {name: 1.0} for name in models} | settings.routes).items():
             for model in arms:
                 self.accounts.expect(route, model)
-        for name in (name for name in models if models[name].prefill):
-            self.accounts.expect_prefills(name)
 
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
