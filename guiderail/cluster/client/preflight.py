@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from guiderail.cluster.client.dashboard import Dashboard
+from guiderail.cluster.client.tier_checks import directory_conflicts, machine_faults
 from guiderail.cluster.config.cluster_config import Config, suggestion
 from guiderail.cluster.errors import ClusterError, Finding, SettingError
 from guiderail.cluster.manifests.serve_config import (
@@ -68,8 +69,11 @@ class Review(BaseModel):
         return config.model_copy(update={"models": pinned})
 
 
-def review(config: Config, site: Site, *, elsewhere: bool = False) -> Review:
-    """`elsewhere`: the config is for other machines, which may have what this one lacks."""
+def review(config: Config, site: Site, *, elsewhere: bool = False, on_head: bool = False) -> Review:
+    """`elsewhere`: the config is for other machines, which may have what this one lacks.
+
+    `on_head`: this machine has the cluster's models and keys, but may run no engine.
+    """
     result = Review(
         device=site.device, findings=[] if elsewhere else caught(check_keys, config, site)
     )
@@ -81,6 +85,9 @@ def review(config: Config, site: Site, *, elsewhere: bool = False) -> Review:
         if not is_unread and (not elsewhere or os.path.isabs(model.source)):
             with suppress(OSError):  # Only the engines' user may be able to read the weights.
                 result.pins[name] = pin_of(model)
+    result.findings += directory_conflicts(config)
+    if not (elsewhere or on_head):
+        result.findings += machine_faults(config)
     for key in filter(lambda key: elsewhere and has_password(getattr(config, key)), _URL_VARIABLES):
         message = f"has a password and is left out: set {_URL_VARIABLES[key]} on the nodes"
         result.findings.append(Finding((key,), message, is_error=False))
@@ -204,7 +211,7 @@ def review_on_cluster(dashboard: Dashboard, config: Config) -> Review:
 
 def _review_this_node(config: Config, secret_urls: list[str]) -> Review:
     device = installed_device(config.model_copy(update={"device": None}))
-    result = review(config, Site.remote(config, device))
+    result = review(config, Site.remote(config, device), on_head=True)
     found = [*caught(installed_device, config), *result.findings]
     for name in (
         "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH",

@@ -3,9 +3,10 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
 from importlib.metadata import version
+from pathlib import PurePosixPath
 
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.cluster.errors import Finding, Key
@@ -24,6 +25,7 @@ from guiderail.deployments.settings import API_KEYS_VARIABLE, REDIS_URL_VARIABLE
 
 _NAME = "guiderail"
 _MODELS_PATH = "/models"
+_PODS_OWN_FOLDERS = {"", "bin", "dev", "etc", "lib", "proc", "sys", "usr"}
 _USER_ID = 1000
 _GRACE_MARGIN_S = 60
 _FRONT_POD_CPUS = 4
@@ -39,6 +41,12 @@ class _Size:
     """Counts towards `memory_gib`."""
     gpus: int = 0
 
+    def with_host_tiers(self, pools: Iterable[ModelSettings]) -> "_Size":
+        """Each pod of a replica that spans nodes needs room for the whole tier."""
+        gib = math.ceil(sum(one.kv_tiers.host_bytes for one in pools if one.kv_tiers) / 2**30)
+        shared = self.shared_memory_gib + gib
+        return replace(self, memory_gib=self.memory_gib + gib, shared_memory_gib=shared)
+
 
 def kubernetes_faults(config: Config) -> Iterator[Finding]:
     if config.http.host == LOOPBACK:
@@ -50,6 +58,9 @@ def kubernetes_faults(config: Config) -> Iterator[Finding]:
             if not re.fullmatch(rf"(?!nvidia\.com/gpu$)[a-z0-9.-]+/{_LABEL}", resource):
                 message = "on Kubernetes, this names a device plugin's resource, such as rdma/ib"
                 yield Finding(("models", name, "rdma", resource), message)
+        if any(f"{path}/".split("/")[1] in _PODS_OWN_FOLDERS for path in _kv_directories([model])):
+            message = "on Kubernetes, a volume is mounted here: give a new folder, such as /kv"
+            yield Finding(("models", name, "kv_tiers", "directory"), message)
         yield from _label_faults(("models", name), model.node_labels)
         if model.prefill:
             yield from _label_faults(("models", name, "prefill"), model.prefill.node_labels or {})
@@ -110,8 +121,9 @@ class _Pods:
         ]
         return template
 
-    def worker(self, role: str, size: _Size) -> Json:
-        template = self._template(role, size)
+    def worker(self, role: str, size: _Size, pools: Collection[ModelSettings] = ()) -> Json:
+        template = self._template(role, size.with_host_tiers(pools))
+        _mount_kv(template["spec"], _kv_directories(pools))
         # Serve moves replicas off a draining node, and the node ends once their streams have.
         drain = (
             'ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION'
@@ -191,6 +203,22 @@ class _Pods:
         ]
 
 
+def _kv_directories(pools: Iterable[ModelSettings]) -> list[str]:
+    """Those that are not on the models' volume, which is shared already."""
+    paths = {pool.kv_tiers.directory for pool in pools if pool.kv_tiers}
+    return sorted(
+        one for one in paths if one and not PurePosixPath(one).is_relative_to(_MODELS_PATH)
+    )
+
+
+def _mount_kv(pod: Json, directories: list[str]) -> None:
+    if directories:
+        pod["volumes"].append({"name": "kv", "persistentVolumeClaim": {"claimName": f"{_NAME}-kv"}})
+        pod["containers"][0]["volumeMounts"] += [
+            {"name": "kv", "mountPath": path, "subPath": path.lstrip("/")} for path in directories
+        ]
+
+
 def _from_secret(key: str, *, optional: bool = False) -> Json:
     reference: Json = {"name": _NAME, "key": key}
     return {"valueFrom": {"secretKeyRef": reference | ({"optional": True} if optional else {})}}
@@ -211,7 +239,7 @@ def _front_group(pods: _Pods, config: Config) -> Json:
 def _gpu_group(pods: _Pods, name: str, model: ModelSettings) -> Json:
     gpus = min(workers(model), model.gpus_per_node)
     size = _Size(cpus=4 + 4 * gpus, memory_gib=64 * gpus, shared_memory_gib=4 * gpus, gpus=gpus)
-    template = pods.worker("engine", size)
+    template = pods.worker("engine", size, [model])
     if model.rdma:
         [container] = template["spec"]["containers"]
         for amounts in container["resources"].values():
@@ -236,7 +264,9 @@ def _cpu_group(pods: _Pods, config: Config) -> Json:
         least=1,
         most=max(replicas.max for replicas in bounds) + 1,
         ray_cpus=len(front) + engine_cpus,
-        template=pods.worker("front", _Size(1 + engine_cpus, memory_gib=4 + 6 * engine_cpus)),
+        template=pods.worker(
+            "front", _Size(1 + engine_cpus, memory_gib=4 + 6 * engine_cpus), pools
+        ),
     )
     return group | ({"labels": labels} if labels else {})
 

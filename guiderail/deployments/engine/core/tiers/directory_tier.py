@@ -34,7 +34,8 @@ class _Search:
     def take_results(self) -> None:
         if self.errand and self.errand.is_over():
             self.found |= self.errand.results
-            self.wanted, self.errand, self.has_failed = {}, None, self.errand.is_given_up
+            self.has_failed = self.errand.is_given_up
+            self.wanted, self.errand = {}, None
 
 
 class DirectoryTier(SecondaryTierManager):
@@ -109,7 +110,7 @@ class DirectoryTier(SecondaryTierManager):
         def write(errand: Errand, keys: Sequence[bytes]) -> None:
             def block_of(key: bytes) -> memoryview:
                 with errand.step():
-                    return self._host[rows[key]].copy().data
+                    return memoryview(self._host[rows[key]].copy())
 
             self._directory.keep(keys, block_of)
             with errand.step():
