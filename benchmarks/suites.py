@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chat, growth, huge, parsing, placement, sharing, tools
+from benchmarks import chat, failover, growth, huge, parsing, placement, sharing, tools
 from benchmarks.figures import Row
 from benchmarks.servers import Pair, endpoint, vllm_serve
 from benchmarks.tools import THERMOSTAT, Tools
@@ -27,7 +28,7 @@ Results = Iterator[Row | str]
 
 NAMES = (
     *("smollm2", "tiny_glm", "drafts", "unseen_tools"),
-    *("parsing", "growth", "restart", "affinity", "placement", "gpu_path"),
+    *("parsing", "growth", "restart", "affinity", "failover", "placement", "gpu_path"),
 )
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 
@@ -95,6 +96,13 @@ class Suites:
         with self._cluster(config) as cluster:
             kv_tokens = sum(load["kv_tokens"] for load in loads(cluster, "tiny-glm"))
             yield from placement.live(endpoint(cluster, "tiny-glm"), kv_tokens, min(self.rounds, 3))
+
+    def failover(self) -> Results:
+        with tempfile.TemporaryDirectory() as directory:
+            tiers = {"host_memory_gb": 0.25, "directory": directory, "directory_gb": 1}
+            model = {"source": str(tiny_glm()), "replicas": {"min": 2}, "kv_tiers": tiers}
+            with self._cluster({"models": {"tiny-glm": model}}) as cluster:
+                yield from failover.from_directory(cluster, "tiny-glm")
 
     def placement(self) -> Results:
         if self.trace:
