@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
 
+from guiderail.deployments.engine.vllm_version import preemptions_in
 from guiderail.deployments.messages import PROMPT_SOURCES
 
 _TIERS = {"host": "host", "disk": "directory"}
@@ -37,9 +38,9 @@ class StepCounts(StatLoggerBase):
         self, scheduler_stats: Any, iteration_stats: Any, *_: Any, engine_idx: int = 0, **__: Any
     ) -> None:
         self.reports += 1
+        self.preemptions += preemptions_in(scheduler_stats, iteration_stats)
         if iteration_stats is not None:
             self.steps += bool(iteration_stats.num_generation_tokens)
-            self.preemptions += iteration_stats.num_preempted_reqs
             self.prompt_tokens["gpu"] += iteration_stats.prompt_token_stats.local_cache_hit
             self.prompt_tokens["computed"] += iteration_stats.prompt_token_stats.computed
         if scheduler_stats is not None:

@@ -67,6 +67,11 @@ def count_drafts(step: Any, result: Any, valid_drafts: Mapping[str, int]) -> Non
         result.num_verified_tokens_per_req = [*map(min, counts, result.num_verified_tokens_per_req)]
 
 
+def preemptions_in(scheduler_stats: Any, iteration_stats: Any) -> int:
+    stats = iteration_stats if has_v1_runner() else scheduler_stats
+    return 0 if stats is None else int(stats.num_preempted_reqs)
+
+
 def tier_request(policy: Any) -> Any:
     """What a KV tier answers when it is told of a request."""
     from vllm.v1.kv_offload.tiering import base
