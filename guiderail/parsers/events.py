@@ -34,6 +34,8 @@ class CallEnd:
     """The call is whole. One that was cut off has no end, and its arguments do not parse."""
 
     index: int
+    fits: bool = True
+    """False once it has been found to be a misfit."""
 
 
 Event = Reasoning | Text | CallStart | CallArguments | CallEnd

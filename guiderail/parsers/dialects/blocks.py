@@ -22,6 +22,7 @@ class Block:
     logprobs: list[Logprob] = field(default_factory=list)
     complete: bool = False
     """False while it is open, and for good if the turn was cut inside it."""
+    fits: bool = True
 
     @property
     def text(self) -> str:
@@ -73,6 +74,7 @@ class BlockEncoder(Encoder):
                 elif isinstance(event, CallStart):
                     self._calls[event.index] = self._begin("call", event.id, event.name)
                 elif isinstance(event, CallEnd):
+                    self._calls[event.index].fits = event.fits
                     self._end(complete=True)
                     self._release_text()
                 elif isinstance(event, Finish):

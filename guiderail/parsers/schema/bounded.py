@@ -1,30 +1,38 @@
 """Runs `jsonschema` under a deadline, on schemas and values that strangers wrote.
 
 Each keyword checks the clock. Those that could take long by themselves are replaced: patterns run
-in the `regex` package, which can time out, and `uniqueItems` hashes.
+in the `regex` package, which can time out, and `uniqueItems` hashes. `multipleOf` is replaced
+because it divides floats.
 """
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from copy import deepcopy
+from fractions import Fraction
 from functools import cache, lru_cache
+from itertools import product
 from typing import Any
 
 import attrs
 import regex
-from jsonschema import ValidationError
+from jsonschema import FormatChecker, ValidationError
 from jsonschema.exceptions import best_match
 from jsonschema.validators import extend
 from referencing import Registry
 
 from guiderail.parsers.schema.patterns import parse
+from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.shape import identity
 
 _MAX_UNROLLED_PATTERN = 20_000
 _LONGEST_MATCH_ALONE_S = 0.05
 _UNICODE_CLASS = re.compile(r"\\[pP]\{[^}]*\}")
+_ESCAPE_CLASS_OR_END = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\$", re.DOTALL)
+_MULTILINE = re.compile(r"\(\?[a-z]*m")
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -35,12 +43,34 @@ class OutOfTimeError(Exception):
     """The answer is not known, and would take too long to find."""
 
 
-def first_error(dialect: Any, schema: Any, value: Any, deadline: float) -> ValidationError | None:
+def first_error(
+    dialect: Any, schema: Any, value: Any, deadline: float, formats: FormatChecker | None = None
+) -> ValidationError | None:
     """`deadline` is on this thread's CPU clock. An empty registry keeps references local."""
     _deadline.set(deadline)
-    validator = _bounded(dialect)(schema, registry=Registry())
+    validator = _bounded(dialect)(schema, registry=Registry(), format_checker=formats)
     error = next(validator.iter_errors(value), None)
     return error and best_match([error])
+
+
+def with_keys_listed(schema: Any, value: Any, deadline: float) -> Any:
+    """A schema that says the same of this value, with its keys in place of `patternProperties`."""
+    _deadline.set(deadline)
+    names, schema = set(_keys(value)), deepcopy(schema)
+    for subschema in References(schema).reached:
+        for (pattern, rule), name in product(subschema.pop("patternProperties", {}).items(), names):
+            if (matches := _matches(pattern, name)) is not False:
+                listed = subschema.setdefault("properties", {})
+                listed[name] = {"allOf": [listed.get(name, True), rule if matches else True]}
+    return schema
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _keys(item)
 
 
 def pointer(error: ValidationError) -> str:
@@ -72,15 +102,24 @@ def _compiled(pattern: str) -> "regex.Pattern[str] | None":
         return None
     try:
         # As in JSON Schema's own dialect, \d and \w are ASCII.
-        return regex.compile(pattern, regex.ASCII if without_classes == pattern else 0)
+        flags = regex.ASCII if without_classes == pattern else 0
+        return regex.compile(_with_true_ends(pattern), flags)
     except regex.error:
         return None
+
+
+def _with_true_ends(pattern: str) -> str:
+    """Only Python's `$` also matches before a last newline."""
+    if _MULTILINE.search(pattern):
+        return pattern
+    return _ESCAPE_CLASS_OR_END.sub(lambda part: r"\Z" if part[0] == "$" else part[0], pattern)
 
 
 def _matches(pattern: str, text: str) -> bool | None:
     """None for a pattern that cannot be run."""
     compiled = _compiled(pattern)
     if compiled is None:
+        _time_left()
         return None
     # A match that lets other threads run waits for them at every step, and pays for their time.
     with suppress(TimeoutError):
@@ -120,6 +159,13 @@ def _unique_items(validator: Any, unique: Any, value: Any, schema: Any) -> _Erro
         yield ValidationError("the items are not unique")
 
 
+def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> _Errors:
+    """A float's shortest spelling is the decimal that was written."""
+    is_finite = type(value) is int or (type(value) is float and math.isfinite(value))
+    if is_finite and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step!r}")
+
+
 def _timed(keyword: Callable[..., Any]) -> Callable[..., Any]:
     def check(validator: Any, argument: Any, value: Any, schema: Any) -> Any:
         _time_left()
@@ -137,6 +183,7 @@ def _bounded(dialect: Any) -> Any:
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
         "uniqueItems": _unique_items,
+        "multipleOf": _multiple_of,
     }
     bounded = extend(dialect, {name: _timed(keyword) for name, keyword in keywords.items()})  # type: ignore[no-untyped-call]
 

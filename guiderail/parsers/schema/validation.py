@@ -15,9 +15,9 @@ from jsonschema import ValidationError
 
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Tool
-from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
+from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer, with_keys_listed
+from guiderail.parsers.schema.format_checks import FORMAT_CHECKER
 from guiderail.parsers.schema.memo import by_text
-from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.validity import (
     dialect_of,
     load_json,
@@ -83,14 +83,15 @@ class _Checker:
     def __init__(self, schema: Any) -> None:
         source = json.dumps(schema)
         self._schema = True if schema is None else schema
-        if "unevaluatedProperties" in source and "patternProperties" in source:
-            # The one keyword would run the other's patterns with no timeout.
-            for subschema in References(schema).reached:
-                subschema.pop("unevaluatedProperties", None)
+        # The one keyword would run the other's patterns with no timeout.
+        self._lists_keys = "unevaluatedProperties" in source and "patternProperties" in source
 
     def first_error(self, value: Any, seconds: float) -> ValidationError | None:
         deadline = time.thread_time() + seconds
-        return first_error(dialect_of(self._schema), self._schema, value, deadline)
+        schema = (
+            with_keys_listed(self._schema, value, deadline) if self._lists_keys else self._schema
+        )
+        return first_error(dialect_of(schema), schema, value, deadline, FORMAT_CHECKER)
 
     def error(self, value: Any, seconds: float) -> ValidationError | None:
         try:

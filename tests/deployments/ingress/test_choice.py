@@ -10,7 +10,7 @@ from guiderail.deployments.messages import Delta, TokenLogprobs
 from guiderail.grammar_cache.constraint import ConstraintType
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool
 from guiderail.parsers.dialects.generation import Finish, Logprob, Logprobs, PromptTokens, TokenIds
-from guiderail.parsers.events import CallArguments, Reasoning, Text
+from guiderail.parsers.events import CallArguments, CallEnd, Reasoning, Text
 from guiderail.parsers.registry import load_family
 from guiderail.parsers.sampling import Sampling
 from guiderail.parsers.schema import validation
@@ -114,7 +114,11 @@ async def test_long_checks_leave_the_loop_and_their_misfits_come_in_order_with_t
     assert choice.finished
     assert not any(isinstance(event, Finish) for event in events)
 
-    (finish,) = await choice.late_events()
+    events += await choice.late_events()
+    finish = events[-1]
+    ends = [(event.index, event.fits) for event in events if isinstance(event, CallEnd)]
+    assert ends == list(enumerate([True, False, False, True, False]))
+    assert joined(events, CallArguments) == "".join(json.dumps({"ids": ids}) for ids in values)
     assert finish == play(glm, Choice(glm, CHAT), output)[-1]
     assert [misfit.call_index for misfit in finish.misfits] == [1, 2, 4]
     assert (choice.fit.calls, choice.fit.misfits) == (5, list(finish.misfits))

@@ -10,6 +10,7 @@ from guiderail.parsers.schema.validation import answer_misfit, call_misfit
 from tests.support.grammars import answer, taking, tool
 
 INTEGER = {"type": "integer"}
+UNEVALUATED = {"allOf": [{"patternProperties": {"^a": INTEGER}}], "unevaluatedProperties": False}
 
 
 def misfit(schema, value, **root):
@@ -32,7 +33,26 @@ def misfit(schema, value, **root):
             "/value/b",
         ),
         ({"properties": {"a": {}}, "unevaluatedProperties": False}, {"a": 1}, {"b": 1}, "/value"),
+        (UNEVALUATED, {"a": 1, "ab": 2}, {"a": 1, "b": 1}, "/value"),
+        (UNEVALUATED, {"a": 1}, {"a": "x"}, "/value/a"),
         ({"oneOf": [INTEGER, {"minimum": 2}]}, 1, 3, "/value"),
+        ({"pattern": r"^[a$]\$$"}, "$$", "a$\n", "/value"),
+        ({"pattern": "(?m)^a$"}, "a\nb", "ab", "/value"),
+        ({"multipleOf": 0.01}, 19.99, 19.991, "/value"),
+        ({"multipleOf": 0.1}, 1e308, 0.30000000000000004, "/value"),
+        ({"multipleOf": 1e-8}, -0.00000007, 1e-9, "/value"),
+        ({"multipleOf": 3.0}, 3 * 10**400, 2**53 + 2, "/value"),
+        ({"multipleOf": 2}, True, 3, "/value"),
+        ({"format": "date"}, "2024-02-29", "2026-02-30", "/value"),
+        ({"format": "date"}, 7, "2026-01-01\ud800", "/value"),
+        ({"format": "date-time"}, "2026-12-31t09:00:00.5+01:00", "tomorrow at nine", "/value"),
+        ({"format": "time"}, "23:59:60Z", "09:00:60Z", "/value"),
+        ({"format": "duration"}, "P1DT2H", "PT", "/value"),
+        ({"format": "email"}, "a.b@example.com", "a..b@example.com", "/value"),
+        ({"format": "ipv6"}, "::ffff:1.2.3.4", "1::2::3", "/value"),
+        ({"format": "uri"}, "urn:example:a%20b", "example.com/a", "/value"),
+        ({"format": "regex"}, "^(?!a)\\d+$", "(a", "/value"),
+        ({"items": {"format": "uuid"}, "format": "own"}, "text", ["1234"], "/value/0"),
     ],
 )
 def test_a_misfit_names_the_call_and_the_value(schema, fits, misfits, path):

@@ -16,7 +16,7 @@ from guiderail.parsers.dialects.generation import (
     PromptTokens,
     TokenIds,
 )
-from guiderail.parsers.events import Event, Text
+from guiderail.parsers.events import CallEnd, Event, Text
 from guiderail.parsers.family import Family
 from guiderail.parsers.plain import PlainParser
 from guiderail.parsers.sampling import Sampling
@@ -38,7 +38,7 @@ class Choice:
         off_loop: bool = False,
         prompt_ids: Sequence[int] | None = None,
     ) -> None:
-        """With `off_loop`, `feed` may leave the Finish to `late_events`.
+        """With `off_loop`, `feed` may leave the last events to `late_events`.
 
         With `prompt_ids`, the events also give the ids of the prompt and of the output.
         """
@@ -58,7 +58,7 @@ class Choice:
         self.fit = MisfitCheck(prompt, off_loop=off_loop)
         self.generated: list[int] = []
         self.finished = False
-        self._held_finish: Finish | None = None
+        self._held: list[ChoiceEvent] = []
 
     @property
     def completion_tokens(self) -> int:
@@ -86,26 +86,38 @@ class Choice:
                 logprobs = self._logprobs(ids[1:], delta.prompt_logprobs or [])
                 events.insert(0, PromptTokens(ids, spellings, logprobs))
         if self._stops and self._stops.matched is not None:
-            events += self._unless_checking(self._finish("stop", whole=True))
+            events.append(self._finish("stop", whole=True))
         elif reason is not None:
             whole = reason == "stop" and not ends_on_text
             events += self._last_events(whole=whole)
-            events += self._unless_checking(self._finish(reason, whole=whole))
+            events.append(self._finish(reason, whole=whole))
+        if self._held or self.fit.under_way or self.fit.misfits:
+            self._held += events
+            return self._judged_events()
         return events
 
     async def late_events(self) -> list[ChoiceEvent]:
-        """The Finish, if `feed` held it back for checks that were still under way."""
-        if self._held_finish is None:
-            return []
-        if self.fit.under_way:
+        """What `feed` held back for checks that were still under way."""
+        if self._held and self.fit.under_way:
             await self.fit.under_way
-        return [replace(self._held_finish, misfits=tuple(self.fit.misfits))]
+        return self._judged_events()
 
-    def _unless_checking(self, finish: Finish) -> list[Finish]:
-        if not self.fit.under_way:
-            return [finish]
-        self._held_finish = finish
-        return []
+    def _judged_events(self) -> list[ChoiceEvent]:
+        """The end of a call, or of the turn, carries its verdict. So all from there on waits."""
+        fit, events = self.fit, list[ChoiceEvent]()
+        for event in self._held:
+            if isinstance(event, CallEnd):
+                if event.index >= fit.judged:
+                    break
+                fits = all(misfit.call_index != event.index for misfit in fit.misfits)
+                event = replace(event, fits=fits)
+            elif isinstance(event, Finish):
+                if fit.under_way:
+                    break
+                event = replace(event, misfits=tuple(fit.misfits))
+            events.append(event)
+        del self._held[: len(events)]
+        return events
 
     def _read(self, token_ids: list[int]) -> list[Event]:
         if self._stops is None:
@@ -136,15 +148,14 @@ class Choice:
         self.finished = True
         if whole:
             self.fit.check_answer()
-        misfits = tuple(self.fit.misfits)
         matched = self._stops.matched if self._stops else None
         if reason == "stop" or matched is not None:
-            return Finish("tool_calls" if self.fit.calls else "stop", matched, misfits=misfits)
+            return Finish("tool_calls" if self.fit.calls else "stop", matched)
         # Whatever else ended the turn, the model did not, and `length` is the word for cut short.
         own_word = None if reason == "length" else reason
         written, asked = len(self.generated), self._max_tokens
         is_early = reason == "length" and (written < asked if asked else written >= self.room)
-        return Finish("length", engine_reason=own_word, misfits=misfits, context_full=is_early)
+        return Finish("length", engine_reason=own_word, context_full=is_early)
 
     def _logprobs(self, token_ids: Sequence[int], logprobs: list[TokenLogprobs]) -> list[Logprob]:
         tokens = self._table.tokens

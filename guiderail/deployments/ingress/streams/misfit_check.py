@@ -29,6 +29,8 @@ class MisfitCheck:
         self._arguments: list[str] = []
         self.calls = 0
         self.answers = 0
+        self.judged = 0
+        """How many of the calls, or answers, have their verdict."""
         self.misfits: list[Misfit] = []
         self.under_way: asyncio.Task[None] | None = None
         """While there is one, `misfits` is not complete."""
@@ -72,6 +74,8 @@ class MisfitCheck:
         elif self.under_way or not (against and plainly_fits(against, text)):
             self._waiting.append(check)
             self.under_way = self.under_way or asyncio.create_task(self._check_waiting())
+        else:
+            self._note(None)
 
     async def _check_waiting(self) -> None:
         """One at a time, which keeps the misfits in order."""
@@ -81,5 +85,6 @@ class MisfitCheck:
         self.under_way = None
 
     def _note(self, misfit: Misfit | None) -> None:
+        self.judged += 1
         if misfit:
             self.misfits.append(misfit)

@@ -23,7 +23,7 @@ def call_fields(tool: str, arguments: str, *, complete: bool) -> Json:
         return {"action": filled} | ({"environment": None} if tool == "shell" else {})
     if filled["type"] == "delete_file":
         del filled["diff"]
-    return {"operation": filled, "status": "completed" if complete else "in_progress"}
+    return {"operation": filled}
 
 
 def written_arguments(tool: str, fields: Any) -> Any:

@@ -215,6 +215,8 @@ class ResponsesEncoder(BlockEncoder):
         item["call_id"] = block.call_id
         if tool.own_item:
             fields = call_fields(tool.name, block.text, complete=block.complete)
+            if tool.name == "apply_patch" and status != "completed":
+                item["status"] = "in_progress"  # Its item has no `incomplete`.
             return {"type": f"{tool.name}_call", **item, **fields}
         item["name"] = tool.name
         if tool.namespace:
@@ -278,7 +280,8 @@ class CompactionEncoder(ResponsesEncoder):
 
 
 def _status(block: Block) -> Status:
-    return "completed" if block.complete else "incomplete"
+    """The API has no other way to say that a call should not be run."""
+    return "completed" if block.complete and block.fits else "incomplete"
 
 
 def _part(block: Block) -> Json:

@@ -246,6 +246,17 @@ async def test_a_cut_call_is_never_made_whole(api):
     assert (message["stop_reason"], message["content"]) == ("max_tokens", [])
 
 
+async def test_a_responses_call_that_does_not_fit_is_never_called_completed(api):
+    calls = [("tide", {"harbour": "x"}), ("tide", {"port": "Cork"})]
+    api.pipeline.output = turn_text("glm47", "Hm.", "", calls)
+    whole = (await api.responses(**RESPONSES)).json()
+    events = documents((await api.responses(**RESPONSES, stream=True)).content)
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    for items in (whole["output"], done, events[-1]["response"]["output"]):
+        assert [item["status"] for item in items[1:]] == ["incomplete", "completed"]
+        assert items[1]["arguments"] == '{"harbour": "x"}'
+
+
 async def test_our_fields_stand_beside_the_standard_finish(api):
     async def endings(stop=None):
         return [
