@@ -7,6 +7,7 @@ from guiderail.errors import RequestError
 
 MIB = 1 << 20
 
+HEADERS_S = 10
 BODY_BYTES = 128 * MIB
 HUGE_BYTES = 8 * MIB
 """No limit, but the size past which a copy on an event loop would hold up its streams."""

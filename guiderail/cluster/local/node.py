@@ -60,6 +60,11 @@ def _clean_up_after_the_launcher(plan: NodePlan) -> None:
     os._exit(0)
 
 
+def _start_redis(plan: NodePlan) -> subprocess.Popen[bytes] | None:
+    command = plan.redis_command
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL) if command else None
+
+
 def _start_ray(plan: NodePlan) -> None:
     import ray
 
@@ -86,11 +91,12 @@ def _main() -> None:
     guard = threading.Thread(target=_clean_up_after_the_launcher, args=[plan], daemon=True)
     guard.start()
     try:
-        if plan.redis_command:
-            subprocess.Popen(plan.redis_command, stdin=subprocess.DEVNULL)
+        redis = _start_redis(plan)
         _start_ray(plan)
         vital = [p for p in psutil.Process().children() if p.name() in ("gcs_server", "raylet")]
         while all(process.is_running() for process in vital):
+            if redis and redis.poll() is not None:
+                redis = _start_redis(plan)
             time.sleep(1)
             reap_children()
     finally:

@@ -6,6 +6,16 @@ from typing import Any
 def adjust_controller() -> None:
     stop_unplaced_replicas_at_once()
     drain_the_replicas_that_hold_least()
+    start_our_proxies()
+
+
+def start_our_proxies() -> None:
+    import ray
+    from ray.serve._private import controller
+
+    from guiderail.cluster.manifests.proxy import HAProxyManager
+
+    controller.HAProxyManager = ray.remote(num_cpus=0)(HAProxyManager)
 
 
 def stop_unplaced_replicas_at_once() -> None:

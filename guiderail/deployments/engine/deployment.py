@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -32,6 +33,7 @@ class Engine:
         redis_url: str | None,
         warm_keys: int,
     ) -> None:
+        _keep_serves_log_open()
         parsed = EngineSettings.model_validate(settings)
         check_engine_settings(parsed, device)
         set_environment(parsed, device)
@@ -92,6 +94,15 @@ class Engine:
         while True:
             load_metrics.update(self._replica.load())
             await asyncio.sleep(_METRICS_PERIOD_S)
+
+
+def _keep_serves_log_open() -> None:
+    """vLLM's logging set-up closes every handler of the process.
+
+    A new controller asks Serve's handler for its file, and replaces a replica that cannot say.
+    """
+    for handler in logging.getLogger("ray.serve").handlers:
+        handler.close = handler.flush  # type: ignore[method-assign]
 
 
 class _LoadMetrics:

@@ -1,0 +1,27 @@
+"""Serve's proxy, with what its settings cannot reach. It uses private names of the pinned Ray."""
+
+import re
+from typing import Any
+
+from ray.serve._private import haproxy
+
+from guiderail import limits
+
+TEMPLATE_CHANGES = {
+    # Splicing hides that a client has left, if a small body came after its headers.
+    r" *option splice-request\n": "",
+    # Connections that never finish their headers would use up all that there are.
+    r"option abortonclose\n": rf"\g<0>    timeout http-request {limits.HEADERS_S}s\n",
+    # The ingress takes every path, so no match means that a new proxy has not heard of it yet.
+    r"return status 404 .*": (
+        'return status 503 content-type text/plain string "Starting" hdr retry-after 1'
+    ),
+}
+_ServesManager: Any = haproxy.HAProxyManager.__ray_actor_class__
+
+
+class HAProxyManager(_ServesManager):  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for old, new in TEMPLATE_CHANGES.items():
+            haproxy.HAPROXY_CONFIG_TEMPLATE = re.sub(old, new, haproxy.HAPROXY_CONFIG_TEMPLATE)
+        super().__init__(*args, **kwargs)
