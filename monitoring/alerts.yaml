@@ -64,3 +64,9 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "Decoders of {{ $labels.model }} recompute all that its prefillers lend them"
+      - alert: GuiderailRedisDown
+        expr: ray_guiderail_redis_down > 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "An ingress cannot reach Redis, so it stores no response"

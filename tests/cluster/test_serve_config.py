@@ -1,16 +1,19 @@
 import copy
+import re
 import subprocess
 import sys
 
 import pytest
 import yaml
 from ray.serve._private.deploy_utils import get_app_code_version
+from ray.serve._private.haproxy_templates import HAPROXY_CONFIG_TEMPLATE
 from ray.serve.schema import ServeDeploySchema
 
 from guiderail.cluster.commands.render import render_config
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.cluster.errors import ConfigError
 from guiderail.cluster.loopback import loopback_environment
+from guiderail.cluster.manifests.proxy import TEMPLATE_CHANGES
 from guiderail.cluster.manifests.serve_config import SERVE_ENVIRONMENT, Site, serve_config
 from guiderail.deployments.settings import FrontSettings
 from tests.support.cluster import write_config
@@ -157,3 +160,8 @@ applications.engine_pool({})
 print(sorted({"vllm", "torch", "xgrammar", "transformers"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("pattern", TEMPLATE_CHANGES)
+def test_each_change_to_serves_proxy_finds_its_one_place(pattern):
+    assert len(re.findall(pattern, HAPROXY_CONFIG_TEMPLATE)) == 1

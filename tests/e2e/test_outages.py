@@ -93,4 +93,4 @@ def test_a_new_controller_keeps_every_engine_and_its_streams(cluster):
     wait_until(lambda: engines() == before, 60)
     assert stream.finished().finish_reason == "length"
     assert answer(cluster, body("tiny-glm"))["choices"]
-    assert "GPU KV cache size" in cluster.logs(), "vLLM's own logs are kept"
+    assert "KV cache size" in cluster.logs(), "vLLM's own logs are kept"

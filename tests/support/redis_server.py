@@ -4,17 +4,22 @@ import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import redis
 
 
 class RedisServer:
-    def __init__(self, folder, *, password=None, tls=False):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+    def __init__(self, folder, *, password=None, tls=False, mode=None):
+        port = _free_port()
         self._command = ["redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", str(folder)]
         self._process = None
         query = ""
+        if mode == "cluster":
+            self._command += ["--cluster-enabled", "yes", "--cluster-port", str(_free_port())]
+        if mode == "sentinel":
+            (config := Path(folder, "sentinel.conf")).touch()
+            self._command[1:] = [config, "--sentinel", "--bind", "127.0.0.1"]
         if password:
             self._command += ["--requirepass", password]
         if tls:
@@ -61,6 +66,11 @@ class RedisServer:
 
     def keys(self, pattern="*"):
         return sorted(key.decode() for key in self.client.keys(pattern))
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _self_signed(folder):

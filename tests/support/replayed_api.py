@@ -157,6 +157,9 @@ class ReplayedPipeline:
     def missing_prefill_pools(self):
         return []
 
+    def redis_is_down(self):
+        return False
+
     async def status(self):
         return {"models": {}}
 

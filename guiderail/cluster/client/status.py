@@ -35,6 +35,8 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
         live = ask_api(url, "/status", key, API_KEYS_VARIABLE)
     except ClusterError as error:  # Serve's half matters most when the ingress is down.
         live, warning = {}, f"No load, arms or cache: {error}"
+    if live.get("redis_is_down"):
+        warning = "Redis does not answer: no response is stored, and no grammar is shared."
     models = {}
     for app in apps.values():
         deployed = app.get("deployed_app_config") or {}

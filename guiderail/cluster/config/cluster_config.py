@@ -5,12 +5,11 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, get_args, get_origin
-from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
@@ -18,6 +17,7 @@ from pydantic_core import ErrorDetails
 from guiderail.cluster.config.yaml_file import ConfigFile
 from guiderail.cluster.errors import Finding, Key, SettingError
 from guiderail.cluster.loopback import LOOPBACK
+from guiderail.deployments.redis_urls import check_redis_url
 from guiderail.deployments.settings import Device, Replicas, ServingSettings, Settings, engine_app
 
 LOCAL_CONFIG = Path(__file__).with_name("local.yaml")
@@ -79,11 +79,9 @@ class Config(ServingSettings):
     @field_validator("redis_url", "responses_redis_url")
     @classmethod
     def _is_a_redis_url(cls, url: str | None) -> str | None:
-        with suppress(ValueError):  # Its own text would quote the URL.
-            parts = urlsplit(url or "")
-            if not url or (parts.scheme in ("redis", "rediss", "unix") and parts.port != 0):
-                return url or None
-        raise ValueError("must be a redis://, rediss:// or unix:// URL")
+        if url:
+            check_redis_url(url)
+        return url or None
 
 
 def load_config(path: Path | str) -> Config:

@@ -36,6 +36,7 @@ from guiderail.cluster.manifests.serve_config import (
 )
 from guiderail.deployments.engine.config.placement import logical_cpus, workers
 from guiderail.deployments.engine.config.prefill import all_pools, pools_of
+from guiderail.deployments.redis_urls import check_redis_url
 from guiderail.deployments.settings import (
     API_KEYS_VARIABLE,
     REDIS_URL_VARIABLE,
@@ -67,6 +68,7 @@ def run_local_cluster(config_path: Path, port: int | None) -> None:
     # Until there is something to clean up, Ctrl-C need not wait for a download's threads.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     config = load_config(config_path)
+    _check_redis_variables()
     with claim_state_dir() as state, errors_located_in(config_path):
         site = Site.local(config, preflight.installed_device(config), port)
         _check_port(site)
@@ -76,6 +78,14 @@ def run_local_cluster(config_path: Path, port: int | None) -> None:
         with suppress(KeyboardInterrupt):
             _run(config, config_path.expanduser().absolute(), site, state)
     say("Stopped.")
+
+
+def _check_redis_variables() -> None:
+    for variable in filter(os.environ.get, (REDIS_URL_VARIABLE, RESPONSES_REDIS_URL_VARIABLE)):
+        try:
+            check_redis_url(os.environ[variable], variable)
+        except ValueError as error:
+            raise ClusterError(str(error)) from None
 
 
 def _check_port(site: Site) -> None:

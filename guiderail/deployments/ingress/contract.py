@@ -87,5 +87,8 @@ class Pipeline(Protocol):
     def missing_prefill_pools(self) -> list[str]:
         """The models whose prefill pool has. They serve all the same."""
 
+    def redis_is_down(self) -> bool:
+        """Whether a Redis that the config names did not answer at the last look."""
+
     async def status(self) -> dict[str, Any]:
         """Load, arms and the grammar cache, over the whole cluster."""

@@ -7,12 +7,14 @@ from typing import Any
 
 import msgspec
 from ray import serve
+from ray.serve.metrics import Gauge
 
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report, moves_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.prompts import Prompts
+from guiderail.deployments.ingress.redis_watch import RedisWatch
 from guiderail.deployments.ingress.routing.arms import conversation_name, order_arms, served_name
 from guiderail.deployments.ingress.routing.pools import Pools, broadcast
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
@@ -34,13 +36,16 @@ class ClusterPipeline:
         self._pools = Pools()
         self._prompts = Prompts(preprocessor, self._catalog, self.context)
         self.accounts = Accounts()
+        self._redis = RedisWatch(Gauge("guiderail_redis_down", "1 while Redis is silent.").set)
 
     async def configure(self, settings: FrontSettings) -> None:
-        models = settings.models
+        models, redis_url = settings.models, redis_url_on_node(settings.redis_url)
+        responses_url = settings.responses_redis_url_on_node()
+        await self._redis.use({"redis_url": redis_url, "responses_redis_url": responses_url})
         await asyncio.gather(*map(self._pools.watch, _pool_names(settings)))
         await self._catalog.update(models)
         self.settings = settings
-        self._pools.homes.use(redis_url_on_node(settings.redis_url))
+        self._pools.homes.use(redis_url)
         self._prompts.compile_timeout_s = settings.grammars.compile_timeout_s
         for route, arms in ({name: {name: 1.0} for name in models} | settings.routes).items():
             for model in arms:
@@ -104,6 +109,9 @@ class ClusterPipeline:
             and len(self._pools.view(prefill_pool(name)).replicas) < model.prefill.replicas.min
         ]
 
+    def redis_is_down(self) -> bool:
+        return self._redis.is_down
+
     async def status(self) -> dict[str, Any]:
         settings = self.settings
         ingress = serve.get_deployment_handle("Ingress", FRONT_APP, _check_exists=False)
@@ -119,6 +127,7 @@ class ClusterPipeline:
             },
             "arms": arm_report(settings.routes, totals),
             "cache": caches[0] if caches else {},
+            "redis_is_down": self._redis.is_down,
         }
 
     def _arms(self, name: str, caller: Caller, identity: str) -> list[str]:

@@ -55,6 +55,7 @@ class Health(TypedDict):
     status: Literal["ok", "unavailable"]
     missing_models: list[str]
     missing_prefill_pools: NotRequired[list[str]]
+    redis_is_down: NotRequired[bool]
 
 
 class Live(TypedDict):
@@ -224,6 +225,8 @@ class _Endpoints:
         health = Health(status="unavailable" if missing else "ok", missing_models=missing)
         if pools := self._pipeline.missing_prefill_pools():
             health["missing_prefill_pools"] = pools
+        if self._pipeline.redis_is_down():
+            health["redis_is_down"] = True
         return json_response(health, 503 if missing else 200)
 
     @_route("GET", "/live", Live)

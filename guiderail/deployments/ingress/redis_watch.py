@@ -1,0 +1,55 @@
+"""Looks at Redis now and then, since requests go on without it and would hide its loss."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from redis import RedisError
+from redis.asyncio import Redis
+
+from guiderail.deployments.redis_urls import check_redis_url
+
+_PERIOD_S = 2.0
+_WAIT_S = 3.0
+
+
+class RedisWatch:
+    def __init__(self, show: Callable[[float], object]) -> None:
+        """`show` takes 1 while a Redis does not answer, else 0."""
+        self.is_down = False
+        self._show = show
+        self._clients: dict[str, Redis] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def use(self, urls: Mapping[str, str | None]) -> None:
+        """By the names of their settings. Raises ValueError for one that could never work."""
+        clients = {}
+        for name, url in urls.items():
+            if url and url not in clients:
+                check_redis_url(url, name)
+                clients[url] = self._clients.get(url) or Redis.from_url(url)
+                if (mode := await _mode(clients[url])) in ("cluster", "sentinel"):
+                    raise ValueError(f"{name} names a Redis {mode.title()}. Give it one server.")
+        self._clients = clients
+        self._watcher = self._watcher or asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while True:
+            self.is_down = not all(await asyncio.gather(*map(_answers, self._clients.values())))
+            self._show(float(self.is_down))
+            await asyncio.sleep(_PERIOD_S)
+
+
+async def _mode(client: Redis) -> str | None:
+    with suppress(RedisError, OSError):
+        async with asyncio.timeout(_WAIT_S):
+            info = await client.info("server")
+            return str(info.get("redis_mode") or info.get("server_mode"))  # the second is Valkey's
+    return None
+
+
+async def _answers(client: Redis) -> bool:
+    with suppress(RedisError, OSError):
+        async with asyncio.timeout(_WAIT_S):
+            return bool(await client.ping())
+    return False
