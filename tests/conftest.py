@@ -23,12 +23,27 @@ LENGTHY_FILES = {
     "test_model_files",
     "test_check",
     "test_limits",
+    "test_prefill_config",
+    "test_kubernetes",
+    "test_replay",
+    "test_slim",
+    "test_request_masks",
+    "test_engine_sampling",
+    "test_names",
 }
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "serving: may start a cluster or an engine")
     config.addinivalue_line("markers", "lengthy: takes seconds")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Only to import the files that are left out whole would take a quarter of the time."""
+    is_quick = "not serving and not lengthy" in config.option.markexpr
+    if is_quick and collection_path.match("test_*.py"):
+        return collection_path.stem in LENGTHY_FILES or _names_a_starter(collection_path) or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
