@@ -84,6 +84,7 @@ def test_a_mistake_gets_its_file_line_and_cause(run, command, text, message):
         (MODEL + "    engine: {download_dir: cache}", ":4: models.m.engine.download_dir: is relative", None, "warning"),
         (MODEL + "auth: {keys_file: /gone}", ":4: auth.keys_file: /gone: No such file", "error", None),
         (MODEL + "auth: {keys_file: /dev/null}", ":4: auth.keys_file: holds no key", "error", None),
+        (MODEL + "http: {host: 127.0.0.1}", ":4: http.host: nothing reaches a pod's loopback", None, "error"),
         (MODEL + "http: {host: 0.0.0.0}", ":4: http.host: 0.0.0.0 is open", "warning", None),
         (MODEL + "    node_labels: {nvidia.com/gpu.product: NVIDIA-H200}", "", None, None),
         (MODEL + "    engine: {dtype: bfloat16, moe_backend: FLASHINFER-cutlass, hf_overrides: {x: 1}}", "", None, None),

@@ -20,6 +20,7 @@ from guiderail.cluster.manifests.serve_config import Site
 from guiderail.deployments.catalog import Catalog, pin_of, read_family
 from guiderail.deployments.engine.config.applied_files import file_arguments
 from guiderail.deployments.settings import ModelSettings
+from guiderail.errors import RequestError
 from guiderail.parsers.checkpoint import files
 from guiderail.parsers.checkpoint.files import CheckpointError, model_folder
 from tests.support.checkpoints import tiny_glm
@@ -96,6 +97,19 @@ def test_an_engine_does_not_load_another_model_under_the_old_tokenizer(folder):
 def test_rays_private_names_exist():
     for name in ("initialized", "get", "put"):
         assert callable(getattr(internal_kv, f"_internal_kv_{name}"))
+
+
+async def test_a_model_whose_files_are_gone_fails_alone_and_until_they_are_back(folder):
+    catalog, away = Catalog(), folder.with_name("away")
+    await catalog.update(
+        {"m": ModelSettings(source=str(folder)), "n": ModelSettings(source=str(away))}
+    )
+    assert await catalog.family("m")
+    for name, words in (("n", "cannot be read"), ("unheard", "not loaded yet")):
+        with pytest.raises(RequestError, match=words):
+            await catalog.family(name)
+    folder.rename(away)
+    assert await catalog.family("n")
 
 
 async def test_a_removed_models_tokenizer_is_freed(folder):

@@ -47,6 +47,7 @@ def test_the_table_is_as_wide_as_the_logits_and_has_every_stop_id():
     [
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "Cannot read config.json"),
+        ("config.json", "[]", "config.json of .* is not a JSON object"),
         ("tokenizer.json", None, "neither tokenizer.json nor tiktoken.model"),
         ("tokenizer.json", json.dumps({"model": {"type": "Unigram"}}), "only byte-level BPE"),
         ("chat_template.jinja", None, "has no chat template"),
@@ -60,6 +61,12 @@ def test_a_broken_folder_gets_one_clear_message(tmp_path, file_name, content, me
     if content is not None:
         (tmp_path / file_name).write_text(content)
     with pytest.raises(CheckpointError, match=message):
+        load_family(str(tmp_path))
+
+
+def test_a_model_that_could_never_stop_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(CheckpointError, match="gives no eos_token_id"):
         load_family(str(tmp_path))
 
 

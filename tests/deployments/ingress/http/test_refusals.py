@@ -46,6 +46,8 @@ def loading(some):
         (CHAT, attached(type="file", file={"file_data": "data:text/plain;base64,/w=="}), "not UTF-8 text"),
         (MESSAGES, {"messages": [], "system": "Be brief."}, "at least one message"),
         (MESSAGES, {"n": 2}, "n must be 1"),
+        (MESSAGES, {"thinking": {"type": "deep"}}, "must be enabled, disabled or adaptive"),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses"}]}}, "the edit 'clear_tool_uses'"),
         (RESPONSES, {"n": 2}, "n must be 1"),
         (COMPLETIONS, {"regex": "a", "ignore_eos": True}, "ignore_eos cannot be used with regex"),
     ],
@@ -67,7 +69,8 @@ async def test_a_refusal_says_why(api, path, body, words):
         ("JSON_VALUES", COMPLETIONS, None, lambda count: {"padding": [0] * (count - 2)}),
         ("MESSAGES", RESPONSES, "input", lambda count: {"input": HELLO * count}),
         ("TOOLS", CHAT, "tools", lambda count: {"tools": tools(4), "messages": [loading(tools(count - 4, "g")), *HELLO]}),
-        ("TOOLS", RESPONSES, "tools", lambda count: {"tools": [*tools(4), {"type": "namespace", "name": "n", "tools": tools(count - 4)}]}),
+        ("TOOLS", CHAT, "tools", lambda count: {"tools": tools(4), "functions": tools(count - 4, "g")}),
+        ("TOOLS", RESPONSES, "tools", lambda count: {"tools": [*tools(4), {"type": "namespace", "name": "n", "tools": tools(1) * (count - 4)}]}),
         ("TOOLS", RESPONSES, "tool_choice.tools", lambda count: {"tools": tools(1), "tool_choice": {"type": "allowed_tools", "tools": tools(1) * count}}),
     ],
 )  # fmt: skip
@@ -76,6 +79,18 @@ async def test_a_limit_holds_at_its_edge(api, monkeypatch, limit, path, param, b
     assert (await api.post(path, **PLAIN[path] | body_with(8))).is_success
     response = await api.post(path, **PLAIN[path] | body_with(9))
     assert (refusal(response), response.json()["error"]["code"]) == (param, "limit_exceeded")
+
+
+async def test_a_body_that_is_no_json_is_told_where(api):
+    response = await api.http.post(CHAT, content=b'{"model": glm}')
+    assert (
+        "not valid JSON: Expecting value: line 1 column 11" in response.json()["error"]["message"]
+    )
+
+
+async def test_a_stored_response_is_not_streamed(api):
+    stored = (await api.responses()).json()
+    assert refusal(await api.http.get(f"{RESPONSES}/{stored['id']}?stream=true")) == "stream"
 
 
 async def test_a_stored_conversation_counts_towards_the_limit_on_messages(api, monkeypatch):
