@@ -12,7 +12,6 @@ from types import UnionType
 from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import Field, ValidationError, field_validator
-from pydantic_core import ErrorDetails
 
 from guiderail.cluster.config.yaml_file import ConfigFile
 from guiderail.cluster.errors import Finding, Key, SettingError
@@ -92,7 +91,7 @@ def load_config(path: Path | str) -> Config:
         config = Config.model_validate(_without_empty_keys(file.values, Config, (), known))
         file.refuse(_broken_rules(config))
     except ValidationError as error:
-        file.refuse(_worded(error.errors(), known))
+        file.refuse(_worded(error, known))
     values = config.model_dump(exclude_unset=True)
     for key, holder, absolute in _paths(values, file.path):
         holder[key[-1]] = absolute
@@ -146,9 +145,8 @@ def _without_empty_keys(value: Any, kind: Any, key: Key, known: dict[Key, Iterab
     }
 
 
-def _worded(
-    errors: list[ErrorDetails], known: dict[Key, Iterable[str]]
-) -> Iterator[tuple[Key, str]]:
+def _worded(found: ValidationError, known: dict[Key, Iterable[str]]) -> Iterator[tuple[Key, str]]:
+    errors = found.errors()
     misspelt_in = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
     for error in errors:
         key, message = tuple(map(str, error["loc"])), _WORDING.get(error["type"], error["msg"])
