@@ -38,6 +38,11 @@ class Constraint(msgspec.Struct, frozen=True, array_like=True):
     estimated_s: float | None = None
     """Roughly how long it takes to compile. Only a grammar that is all our own has one."""
 
+    @property
+    def is_our_ebnf(self) -> bool:
+        """Whether the server wrote its rules, from tools or a schema."""
+        return self.syntax is Syntax.EBNF and self.type is not ConstraintType.EBNF
+
     def is_cheap(self, timeout_s: float) -> bool:
         """Whether it is so far inside the limits that an engine may compile it with no verdict."""
         return self.estimated_s is not None and self.estimated_s <= min(_CHEAP_S, timeout_s / 10)

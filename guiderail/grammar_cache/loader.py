@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cachetools import LRUCache
 
 from guiderail.grammar_cache.compiling import available_threads, compile_constraint
-from guiderail.grammar_cache.constraint import Constraint, ConstraintType
+from guiderail.grammar_cache.constraint import Constraint
 from guiderail.grammar_cache.primed import PrimedCompiler
 from guiderail.grammar_cache.records import CompiledForm, unpack
 from guiderail.grammar_cache.store import RedisStore, StoreUnavailableError
@@ -30,12 +30,12 @@ class GrammarLoader:
     """Safe to share between threads. Whatever Redis does, `get` gives the right grammar."""
 
     def __init__(self, table: TokenTable, redis_url: str | None, primer: str | None = None) -> None:
-        """`primer` holds the rules that most tool grammars share, as EBNF that names no token."""
+        """`primer` holds the rules that most of our grammars share, as EBNF that names no token."""
         self.table = table
         self._digest = table.digest
         self._tokenizer_info = table.tokenizer_info()
         self._threads = available_threads()
-        self._tool_compiler = (
+        self._primed = (
             PrimedCompiler(self._tokenizer_info, primer, self._threads) if primer else None
         )
         self._store = RedisStore(redis_url) if redis_url else None
@@ -94,8 +94,8 @@ class GrammarLoader:
 
     def close(self) -> None:
         self._tally.close()
-        if self._tool_compiler is not None:
-            self._tool_compiler.close()
+        if self._primed is not None:
+            self._primed.close()
         if self._store is not None:
             self._store.close()
 
@@ -106,8 +106,8 @@ class GrammarLoader:
                     self._tally.add(constraint.type, "engine_loads")
                     return grammar
         self._tally.add(constraint.type, "engine_compiles")
-        if self._tool_compiler and constraint.type is ConstraintType.FULL_ASSISTANT_EBNF:
-            return self._tool_compiler.compile(constraint.spec)
+        if self._primed and constraint.is_our_ebnf:
+            return self._primed.compile(constraint.spec)
         return compile_constraint(self._tokenizer_info, constraint, self._threads)
 
     def _load(self, store: RedisStore, key: str) -> "CompiledGrammar | None":

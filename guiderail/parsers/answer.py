@@ -8,17 +8,20 @@ from typing import Any
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
 from guiderail.parsers.conversation import AnswerFormat
-from guiderail.parsers.ebnf import writable
-from guiderail.parsers.schema.answer_rules import answer_grammar, xgrammar_misreads
+from guiderail.parsers.ebnf import Rules, writable
+from guiderail.parsers.schema.answer_rules import WHITESPACE, answer_grammar, answer_rules
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.validity import load_schema, schema_fault
 
 Format = dict[str, Any]
 """A node of an xgrammar structural tag."""
 
-_WHITESPACE = 12
 _MAX_WHITESPACE = 64
 _MAX_NESTING = 32
+# On one thread, with 160,000 tokens.
+_SECONDS_A_CHARACTER = 10e-6
+_SECONDS_A_WALK = 0.04
+_SHARED_FROM_S = 0.25
 
 _TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags", "token_dispatch")
 _NAMES_TOKENS = "it may match text, but not tokens"
@@ -39,12 +42,32 @@ class _UnusableError(Exception):
 
 def plain_constraint(answer: AnswerFormat) -> Constraint:
     """The constraint by itself, for an output that is all answer."""
+    if answer.type is ConstraintType.JSON_SCHEMA:
+        rules = Rules()
+        return own_constraint(answer.type, rules, schema_rules(rules, answer))
     node = answer_format(answer)
     if answer.type is ConstraintType.REGEX:
         return Constraint(answer.type, Syntax.REGEX, answer.spec)
     if answer.type is ConstraintType.EBNF:
         return Constraint(answer.type, Syntax.EBNF, answer.spec)
     return tag_constraint(answer, node)
+
+
+def own_constraint(kind: ConstraintType, rules: Rules, root: str) -> Constraint:
+    """A grammar that is all our own, so that its cost is known."""
+    spec = rules.render(root)
+    estimated_s = len(spec) * _SECONDS_A_CHARACTER + rules.walks * _SECONDS_A_WALK
+    # Without an estimate it waits for the grammar service, which compiles it once for all engines.
+    is_shared = kind is ConstraintType.JSON_SCHEMA and estimated_s > _SHARED_FROM_S
+    return Constraint(kind, Syntax.EBNF, spec, None if is_shared else estimated_s)
+
+
+def schema_rules(rules: Rules, answer: AnswerFormat) -> str:
+    """An expression for an answer under a JSON schema."""
+    try:
+        return answer_rules(rules, _valid_schema(_parsed(answer.spec)), WHITESPACE)
+    except (_UnusableError, ValueError) as error:
+        raise _refusal(answer, str(error)) from None
 
 
 def tag_constraint(answer: AnswerFormat, node: Format) -> Constraint:
@@ -165,23 +188,26 @@ def _exclude(node: Format, markers: Sequence[str], triggers: list[Any]) -> None:
         node["excludes"] = (_field(node, "excludes", list) if "excludes" in node else []) + foreign
 
 
-def _prepare_schema(node: Format) -> None:
-    schema = _field(node, "json_schema", dict | bool)
+def _valid_schema(schema: Any) -> Any:
     if fault := schema_fault(schema):
         raise _UnusableError(f"it is no valid schema: {fault}")
+    return schema
+
+
+def _prepare_schema(node: Format) -> None:
+    schema = _valid_schema(_field(node, "json_schema", dict | bool))
     asked = node.get("max_whitespace_cnt")
-    whitespace = min(asked, _MAX_WHITESPACE) if type(asked) is int else _WHITESPACE
-    reached = References(schema).reached
-    is_json = node["type"] == "json_schema" and node.get("style", "json") == "json"
-    if is_json and not node.get("any_order") and any(map(xgrammar_misreads, reached)):
+    whitespace = min(asked, _MAX_WHITESPACE) if type(asked) is int else WHITESPACE
+    if node["type"] == "json_schema" and node.get("style", "json") == "json":
         try:
-            grammar = answer_grammar(schema, whitespace)
+            grammar = answer_grammar(schema, whitespace, ordered=not node.get("any_order"))
         except ValueError as error:
             raise _UnusableError(str(error)) from None
         node.clear()
         node.update(type="grammar", grammar=grammar)
         return
-    for subschema in reached:
+    # Only xgrammar knows its other styles, which are not JSON.
+    for subschema in References(schema).reached:
         # xgrammar would take any other reference to admit everything.
         reference = subschema.get("$ref", "#")
         if reference != "#" and not reference.startswith("#/"):

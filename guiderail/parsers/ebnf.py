@@ -5,8 +5,9 @@ Compiling costs about the number of literal characters times the number of rules
 are stored once.
 """
 
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 
 EMPTY = '""'
 
@@ -38,6 +39,8 @@ class Rules:
         """Characters in all bodies."""
         self.walks = 0.0
         """How many times over the limits on strings make the compiler walk the vocabulary."""
+        self._weights: dict[str, float] = {}
+        self._booked: set[str] = set()
 
     def reserve(self) -> str:
         """A name for a rule that `define` completes later."""
@@ -59,6 +62,21 @@ class Rules:
             name = self._names[key] = self.reserve()
             self.define(name, body(name))
         return self._names[key]
+
+    def weigh(self, name: str, walks: float) -> str:
+        """Notes how many times over a rule makes the compiler walk the vocabulary."""
+        self._weights[name] = walks
+        return name
+
+    def book(self, expression: str, max_walks: float) -> bool:
+        """Adds the rules that it reaches to `walks`, each once, unless that passes the limit."""
+        new = self.reached(expression, self._booked)
+        walks = math.fsum(self._weights.get(name, 0) for name in new)
+        if walks and self.walks + walks > max_walks:
+            return False
+        self.walks += walks
+        self._booked |= new
+        return True
 
     def choice(self, options: Iterable[str]) -> str:
         """One of at least one option."""
@@ -98,11 +116,11 @@ class Rules:
         """What a rule's name stands for. Any other expression stands for itself."""
         return self._bodies.get(expression, expression)
 
-    def reached(self, expression: str) -> set[str]:
+    def reached(self, expression: str, known: Set[str] = frozenset()) -> set[str]:
         reached: set[str] = set()
         pending = [expression]
         while pending:
-            found = {*_RULE_NAME.findall(pending.pop())} - reached
+            found = {*_RULE_NAME.findall(pending.pop())} - reached - known
             reached |= found
             pending += [self._bodies.get(name, "") for name in found]
         return reached

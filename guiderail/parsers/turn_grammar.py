@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
-from guiderail.parsers.answer import Format, answer_format, plain_constraint, tag_constraint
+from msgspec.structs import replace
+
+from guiderail.grammar_cache.constraint import Constraint, ConstraintType
+from guiderail.parsers.answer import (
+    Format,
+    answer_format,
+    own_constraint,
+    plain_constraint,
+    schema_rules,
+    tag_constraint,
+)
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.ebnf import Rules
 from guiderail.parsers.family import GrammarLevel
 from guiderail.parsers.schema.arguments import check_strict_tools
-
-# On one thread, with 160,000 tokens.
-_SECONDS_A_CHARACTER = 10e-6
-_SECONDS_A_WALK = 0.04
 
 
 @dataclass(frozen=True)
@@ -41,13 +46,19 @@ def whole_turn(
         return None
     rules = Rules()
     turn = spell(rules)
-    if answer is None:
-        root = f"{turn.reasoning} {turn.calls if forced else turn.free}".strip()
-        spec = rules.render(root)
-        estimated_s: float | None = len(spec) * _SECONDS_A_CHARACTER + rules.walks * _SECONDS_A_WALK
+
+    def ours_alone(kind: ConstraintType, ending: str | None) -> Constraint:
+        constraint = own_constraint(kind, rules, f"{turn.reasoning} {ending}".strip())
         if any(tool.input_grammar for tool in conversation.callable_tools):
-            estimated_s = None  # A client wrote part of it, so it is compiled under a deadline.
-        return Constraint(ConstraintType.FULL_ASSISTANT_EBNF, Syntax.EBNF, spec, estimated_s)
+            # A client wrote part of it, so it is compiled under a deadline.
+            return replace(constraint, estimated_s=None)
+        return constraint
+
+    if answer is None:
+        return ours_alone(ConstraintType.FULL_ASSISTANT_EBNF, turn.calls if forced else turn.free)
+    if answer.type is ConstraintType.JSON_SCHEMA:
+        answered = f"{turn.before_answer} {schema_rules(rules, answer)} {turn.after_answer}".strip()
+        return ours_alone(answer.type, rules.choice(filter(None, [turn.calls, answered])))
     if not (turn.reasoning or turn.calls or turn.before_answer or turn.after_answer):
         return plain_constraint(answer)
 

@@ -8,7 +8,15 @@ import pytest
 from tokenizers import Tokenizer
 
 from guiderail.errors import RequestError
-from guiderail.parsers.conversation import Conversation, Image, Message, Tool, ToolCall
+from guiderail.grammar_cache.constraint import ConstraintType
+from guiderail.parsers.conversation import (
+    AnswerFormat,
+    Conversation,
+    Image,
+    Message,
+    Tool,
+    ToolCall,
+)
 from guiderail.parsers.kimi_k3.xtml import IMAGE_PLACEHOLDER
 from guiderail.parsers.registry import load_family
 from tests.support.model_files import (
@@ -212,3 +220,13 @@ def test_a_text_only_model_refuses_an_image(files, tmp_path):
     with pytest.raises(RequestError, match="text only") as refusal:
         family.prompt(Conversation((Message("user", ("See", image)),)))
     assert (refusal.value.status, refusal.value.param) == (400, image.param)
+
+
+def test_k3_is_shown_an_answers_keys_in_the_order_that_its_grammar_demands():
+    inner = {"type": "object", "properties": {"y": {}, "properties": {"type": "null", "not": {}}}}
+    schema = {"type": "object", "properties": {"z": inner, "a": {}}, "required": ["z", "a"]}
+    asked = AnswerFormat(ConstraintType.JSON_SCHEMA, json.dumps(schema), "format", "json_schema")
+    assert (
+        '{"properties":{"z":{"properties":{"y":{},"properties":{"not":{},"type":"null"}},'
+        '"type":"object"},"a":{}},"required":["z","a"],"type":"object"}'
+    ) in shown(family_of(k3_files()), Conversation(HELLO, answer=asked))

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import AnswerFormat, Conversation, Message, Tool, ToolCall
@@ -89,7 +90,8 @@ class _MessageWriter(XtmlWriter):
 
     def declare(self, heading: str, tools: Sequence[Tool]) -> None:
         declarations = f"[{','.join(tool.declaration for tool in tools)}]"
-        self.directive("tool-declare", heading + _json_block(declarations))
+        shown = json.loads(declarations, object_pairs_hook=_sorted)
+        self.directive("tool-declare", heading + _json_block(shown))
 
     def message(self, message: Message) -> None:
         if message.tools:
@@ -171,15 +173,39 @@ def _members(arguments: str) -> Iterator[tuple[str, str, str]]:
         position = past_punctuation(end)
 
 
-def _json_block(text: str) -> str:
-    compact = json.dumps(
-        json.loads(text), ensure_ascii=False, sort_keys=True, separators=(",", ":")
-    )
+def _json_block(value: Any) -> str:
+    compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return f"```json\n{compact}\n```"
+
+
+def _sorted(members: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The vendor's encoder sorts the keys at every depth."""
+    return dict(sorted(dict(members).items()))
+
+
+def _in_order_of_answer(value: Any, *, names: bool = False) -> Any:
+    """Sorted, but for `properties`, whose order the grammar holds an answer to.
+
+    A model that followed the sorted order would pass a key that it could then no longer write.
+    It cannot where the object is closed and `required` gives every key in order.
+    """
+    if isinstance(value, list):
+        return [_in_order_of_answer(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    listed = value.get("properties")
+    is_free = isinstance(listed, dict) and not (
+        value.get("additionalProperties") is False and value.get("required") == list(listed)
+    )
+    members = {
+        key: _in_order_of_answer(item, names=key == "properties" and is_free and not names)
+        for key, item in value.items()
+    }
+    return members if names else _sorted(members.items())
 
 
 def _response_format(answer: AnswerFormat) -> str:
     text = _RESPONSE_FORMAT.format(answer.response_format)
     if answer.response_format == "json_schema":
-        text += _RESPONSE_SCHEMA + _json_block(answer.spec)
+        text += _RESPONSE_SCHEMA + _json_block(_in_order_of_answer(json.loads(answer.spec)))
     return text

@@ -1,80 +1,82 @@
-"""Rules for a JSON answer, where xgrammar's own converter would get the client's schema wrong.
+"""Rules for a JSON answer: a strict tool's, with whitespace and the schema's order of keys."""
 
-They keep that converter's habits: keys in the schema's order, a `properties` list that closes the
-keys, and bounded runs of whitespace.
-"""
-
-import re
+from dataclasses import replace
 from typing import Any
 
 from guiderail.parsers.ebnf import EMPTY, Rules
-from guiderail.parsers.schema.characters import ANY_CHARACTER, Characters
-from guiderail.parsers.schema.counted_strings import ENDLESS, counted_string
-from guiderail.parsers.schema.formats import FORMATS
+from guiderail.parsers.schema.conditions import ExactResolver
+from guiderail.parsers.schema.counted_strings import ENDLESS
 from guiderail.parsers.schema.json_rules import JsonRules, JsonText, Limits
-from guiderail.parsers.schema.members import in_order
+from guiderail.parsers.schema.members import ObjectFormat
 from guiderail.parsers.schema.numbers import number_pattern
-from guiderail.parsers.schema.patterns import repeated_class, string_expression
-from guiderail.parsers.schema.resolution import Resolver
-from guiderail.parsers.schema.shape import JSON_TYPES, Schemas, Shape
+from guiderail.parsers.schema.resolution import Resolver, lists_every_key
+from guiderail.parsers.schema.shape import JSON_TYPES, Condition, Schemas, Shape
 
-_PATTERN_COST = 256
+WHITESPACE = 12
+"""The longest run, unless a client sets another."""
 
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_MAX_STEPS = 200_000
+_MAX_SIZE_WITH_CONDITIONS = 200_000
+
 _OBJECT = frozenset({"properties", "required", "additionalProperties", "patternProperties"})
 _ARRAY = frozenset({"items", "prefixItems", "minItems", "maxItems"})
-# xgrammar reads the first of these that it finds, and nothing beside it.
-_EXCLUSIVE = frozenset({"$ref", "anyOf", "oneOf"})
-_BINDING = _EXCLUSIVE | _OBJECT | _ARRAY | {"type", "enum", "const", *_BOUNDS}
-_MISREAD = frozenset({"minLength", "maxLength", "pattern", "allOf", "nullable"})
-_PLAIN_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?")
 
 
 def xgrammar_misreads(subschema: dict[str, Any]) -> bool:
-    keywords, shape = subschema.keys(), Shape((subschema,))
-    listed = {name for properties in shape.each("properties", dict) for name in properties}
-    return bool(
-        keywords & _MISREAD
-        or (keywords & _EXCLUSIVE and len(keywords & _BINDING) > 1)
-        or shape.required.keys() - listed
-        or shape.each("items", list)
-        or not _PLAIN_REFERENCE.fullmatch(subschema.get("$ref", "#"))
-        or any(abs(bound) >= 2**62 for keyword in _BOUNDS for bound in shape.numbers(keyword))
-    )
+    """Whether xgrammar's own converter may get a subschema wrong. No answer goes through it."""
+    return bool(subschema.keys() - {"type", "title", "description"})
 
 
-def answer_grammar(schema: Any, whitespace: int) -> str:
-    """EBNF for a valid schema, with at most `whitespace` characters in a run.
+def answer_grammar(schema: Any, whitespace: int, *, ordered: bool = True) -> str:
+    """As `answer_rules`, as a whole grammar."""
+    rules = Rules()
+    return rules.render(answer_rules(rules, schema, whitespace, ordered=ordered))
+
+
+def answer_rules(rules: Rules, schema: Any, whitespace: int, *, ordered: bool = True) -> str:
+    """An expression for a valid schema, with at most `whitespace` characters in a run.
 
     Raises ValueError, with the reason, if there is none.
     """
-    rules = Rules()
-    json = _AnswerRules(rules, Resolver(schema), whitespace)
-    root = json.value((schema,))
-    if json.exhausted:
-        raise ValueError("it is too large")
-    if root is None:
-        raise ValueError("no value fits it")
-    return rules.render(root)
+    for kind in (_AnswerRules, _LargeAnswerRules):
+        json = kind(rules, kind.resolver(schema, _MAX_STEPS), whitespace, ordered)
+        root = json.value((schema,))
+        if not json.exhausted:
+            if root is None:
+                raise ValueError("no value fits it")
+            return root
+    raise ValueError("it is too large")
 
 
 class _AnswerRules(JsonRules):
-    # Nothing is opened for its size: a schema past `size` is refused.
-    limits = Limits(enum_values=10**6, enum_characters=10**7, size=2_000_000)
+    resolver: type[Resolver] = ExactResolver
+    limits = Limits(
+        enum_values=10**6,
+        enum_characters=10**7,
+        size=_MAX_SIZE_WITH_CONDITIONS,
+        properties=10**6,
+        key_characters=10**7,
+        string_length=ENDLESS,
+    )
 
-    def __init__(self, rules: Rules, resolver: Resolver, whitespace: int) -> None:
+    def __init__(self, rules: Rules, resolver: Resolver, whitespace: int, ordered: bool) -> None:
         space = rf"[ \n\r\t]{{0,{whitespace}}}" if whitespace > 0 else ""
         # Anything may follow an answer that is itself a string.
         bare = any("string" in _typed(shape).types for shape in resolver.shapes((resolver.root,)))
         text = JsonText(rules, space=space, after_string=None if bare else r"[,:}\] \n\r\t]")
         super().__init__(text, resolver, strict=True)
         self._space = space
+        self._ordered = ordered
 
     def shapes(self, schemas: Schemas) -> list[Shape]:
         return [_typed(shape) for shape in super().shapes(schemas)]
 
     def _before_value(self, mark: str) -> str:
-        return self._rules.regex(mark + self._space, before=r'[ \n\r\t"\[{0-9tfn\-]')
+        """Whitespace that ends a rule is dear to compile, so all marks share one such rule."""
+        if not self._space:
+            return self._rules.regex(mark)
+        space = self._rules.regex(self._space, before=r'[ \n\r\t"\[{0-9tfn\-]')
+        return f"{self._rules.regex(mark)} {space}"
 
     def _after_key(self, schemas: Schemas) -> str | None:
         value = self.value(schemas)
@@ -115,30 +117,24 @@ class _AnswerRules(JsonRules):
         filled = f"{start} {items[0]} {rest}"
         return self._rules.add(filled if least else f"{empty} | {filled}")
 
-    def _string(self, shape: Shape) -> str | None:
-        formats = [FORMATS[name] for name in shape.each("format", str) if name in FORMATS]
-        if formats:
-            shape = Shape((*shape.parts, {"pattern": f"^({formats[0]})$"}))
-        before = self.text.after_string
-        counted = repeated_class(shape)
-        if counted is None:
-            if whole := string_expression(shape, Characters.as_json, _PATTERN_COST, lengths=False):
-                return self._rules.regex(f'"{whole.text}"', before=before)
-            counted = ANY_CHARACTER, *shape.count_range("minLength", "maxLength")
-        return counted_string(self._rules, *counted, before)
-
     def _object(self, shape: Shape) -> str | None:
-        members = self._listed_members(shape, self.objects)
-        if members is None:
-            return None
-        closed = shape.each("properties", dict) and not any(
-            part.get("additionalProperties", False) is not False
-            or part.get("unevaluatedProperties", False) is not False
-            or "patternProperties" in part
-            for part in shape.parts
-        )
-        other = None if closed else self._other_member(shape, self.objects)
-        return in_order(self._rules, self.text.objects, members, other)
+        closed = self.members(shape, self.objects, closed=lists_every_key(shape))
+        least, _ = shape.count_range("minProperties", "maxProperties")
+        return closed or (self.members(shape, self.objects) if least else None)
+
+    def members(
+        self, shape: Shape, written: ObjectFormat, *, closed: bool = False, ordered: bool = False
+    ) -> str | None:
+        # The keys of a constant come in any order, as those of `properties` may have another.
+        ordered = self._ordered and shape.values is None
+        return super().members(shape, written, closed=closed, ordered=ordered)
+
+
+class _LargeAnswerRules(_AnswerRules):
+    """Leaves the conditions to validation. Nothing else is opened: past `size`, it is refused."""
+
+    resolver = Resolver
+    limits = replace(_AnswerRules.limits, size=2_000_000)
 
 
 def _repeated(rule: str, least: int, most: int | None) -> str:
@@ -152,6 +148,6 @@ def _typed(shape: Shape) -> Shape:
     """A schema that describes an object or an array and names no type is meant to be one."""
     if len(shape.declared_types) == len(JSON_TYPES) and shape.values is None:
         for kind, keywords in (("object", _OBJECT), ("array", _ARRAY)):
-            if any(part.keys() & keywords for part in shape.parts):
-                return Shape((*shape.parts, {"type": kind}))
+            if any(part.keys() & keywords for part in shape.as_written().parts):
+                return Shape((*shape.parts, Condition(type=kind)))
     return shape

@@ -1,43 +1,42 @@
 """The types of a tool's arguments, for a wire format that does not write them."""
 
-import operator
+from collections.abc import Hashable
+from functools import partial
 from threading import Lock
 from typing import Any
 
 from guiderail.parsers.conversation import Tool
 from guiderail.parsers.model_json import NOT_JSON, parse_json
+from guiderail.parsers.schema.conditions import ExactResolver
 from guiderail.parsers.schema.memo import by_text
+from guiderail.parsers.schema.numbers import in_bounds
 from guiderail.parsers.schema.resolution import Resolver
-from guiderail.parsers.schema.shape import JSON_TYPES, Shape, type_of
-
-_BOUNDS = {
-    "minimum": operator.ge,
-    "exclusiveMinimum": operator.gt,
-    "maximum": operator.le,
-    "exclusiveMaximum": operator.lt,
-}
+from guiderail.parsers.schema.shape import JSON_TYPES, Shape, schemas_key, type_of
 
 
 class _Parameters:
     """A tool's schema, which all its calls share."""
 
-    def __init__(self, declaration: str) -> None:
-        self._resolver = Resolver.of_tool(declaration)
+    def __init__(self, kind: type[Resolver], declaration: str) -> None:
+        self._resolver = kind.of_tool(declaration)
         self.alternatives = self._resolver.argument_shapes()
         self.names = frozenset(name for shape in self.alternatives for name in shape.names)
         self.longest_name = max(map(len, self.names), default=0)
-        self._values: dict[tuple[Shape, str | None], list[Shape]] = {}
+        self._values: dict[Hashable, list[Shape]] = {}
         self._lock = Lock()
 
     def values(self, alternative: Shape, name: str) -> list[Shape]:
-        key = alternative, name if name in alternative.names else None
         with self._lock:
-            if key not in self._values:
-                self._values[key] = self._resolver.shapes(alternative.property(key[1]))
+            matches = partial(self._resolver.patterns.matches, text=name)
+            schemas = alternative.property(name, matches)
+            if (key := schemas_key(schemas)) not in self._values:
+                self._values[key] = self._resolver.shapes(schemas)
             return self._values[key]
 
 
-_parameters = by_text(_Parameters)
+# As each kind of tool's grammar reads them.
+_plain_parameters = by_text(partial(_Parameters, Resolver))
+_strict_parameters = by_text(partial(_Parameters, ExactResolver))
 
 
 class ArgumentTypes:
@@ -81,7 +80,8 @@ class ArgumentTypes:
 
 
 def argument_types(tool: Tool) -> ArgumentTypes:
-    return ArgumentTypes(_parameters(tool.declaration))
+    read = _strict_parameters if tool.strict else _plain_parameters
+    return ArgumentTypes(read(tool.declaration))
 
 
 def _may_fit(shape: Shape, value: Any) -> bool:
@@ -91,8 +91,4 @@ def _may_fit(shape: Shape, value: Any) -> bool:
         return False
     if shape.values is not None and kind not in ("array", "object"):
         return any(value == listed and type_of(listed) == kind for listed in shape.values)
-    return kind not in ("integer", "number") or all(
-        holds(value, bound)
-        for keyword, holds in _BOUNDS.items()
-        for bound in shape.numbers(keyword)
-    )
+    return kind not in ("integer", "number") or in_bounds(shape)(value)

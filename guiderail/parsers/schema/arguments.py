@@ -8,6 +8,8 @@ from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Tool
 from guiderail.parsers.ebnf import Rules, literal, writable
 from guiderail.parsers.family import GrammarLevel
+from guiderail.parsers.schema.answer_rules import WHITESPACE, answer_rules
+from guiderail.parsers.schema.conditions import ExactResolver
 from guiderail.parsers.schema.input_grammars import GrammarError, input_rules
 from guiderail.parsers.schema.json_rules import JsonRules, JsonText, ObjectFormat
 from guiderail.parsers.schema.resolution import Resolver, lists_every_name
@@ -34,13 +36,12 @@ def check_strict_tools(tools: Sequence[Tool]) -> None:
 
 
 def common_rules() -> str:
-    """A grammar of what any set of tools may hold, for a compiler to learn beforehand."""
+    """A grammar of what any tools or answer may hold, for a compiler to learn beforehand."""
     rules = Rules()
-    json = JsonRules(JsonText(rules), Resolver(True), strict=False)
     members = {"a": {"type": "integer"}, "b": {"type": "array", "items": {"type": "string"}}}
-    root = json.value(({"type": "object", "properties": members},))
-    assert root is not None
-    return rules.render(root)
+    schema = {"type": "object", "properties": members, "additionalProperties": True}
+    in_a_call = JsonRules(JsonText(rules), Resolver(True), strict=False).value((schema,))
+    return rules.render(f"{in_a_call} | {answer_rules(rules, schema, WHITESPACE)}")
 
 
 def tool_arguments(
@@ -57,12 +58,18 @@ def tool_arguments(
         arguments = _bound_input(tool, level, text.rules, argument_format(unchecked))
         affordable = text.rules.size < _MAX_GRAMMAR_SIZE and steps < _MAX_STEPS
         if level == "full" and affordable and not arguments:
-            resolver = Resolver.of_tool(tool.declaration)
-            json = JsonRules(text, resolver, strict=tool.strict)
-            written = argument_format(json)
-            shapes = resolver.argument_shapes()
-            arguments = _one_of(shapes, json, written) or _one_of(shapes, json, _lenient(written))
-            steps += resolver.steps
+            # A strict tool whose conditions take too much room is written again without them.
+            for kind in (ExactResolver, Resolver) if tool.strict else (Resolver,):
+                resolver = kind.of_tool(tool.declaration)
+                json = JsonRules(text, resolver, strict=tool.strict)
+                written = argument_format(json)
+                shapes = resolver.argument_shapes()
+                arguments = _one_of(shapes, json, written) or _one_of(
+                    shapes, json, _lenient(written)
+                )
+                steps += resolver.work
+                if not json.exhausted:
+                    break
         yield tool.name, arguments or anything
 
 

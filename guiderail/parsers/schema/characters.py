@@ -1,10 +1,18 @@
-"""Sets of characters, written as xgrammar's regular expressions."""
+"""Sets of characters, written for xgrammar."""
 
+import string
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 _LAST = 0x10FFFF
 _JSON_ESCAPES = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_LETTERS = [code for code in range(0x2000) if chr(code).swapcase() != chr(code)]
+# How many of a large vocabulary's tokens start with a character.
+_SHARES = dict.fromkeys(map(chr, range(0x80)), 0.001) | {" ": 0.25}
+_SHARES |= dict.fromkeys(string.ascii_lowercase, 0.006)
+_SHARES |= dict.fromkeys(string.ascii_uppercase, 0.0025)
+_SHARE_BEYOND_ASCII = 0.45
 
 
 def _escaped(code: int) -> str:
@@ -37,7 +45,10 @@ class Characters:
         return any(first <= ord(character) <= last for first, last in self.ranges)
 
     def __or__(self, other: "Characters") -> "Characters":
-        return self.between(self.ranges + other.ranges)
+        return _union(self, other)
+
+    def __and__(self, other: "Characters") -> "Characters":
+        return _common(self, other)
 
     def __invert__(self) -> "Characters":
         starts = [0, *(last + 1 for _, last in self.ranges)]
@@ -45,19 +56,32 @@ class Characters:
         return Characters(tuple((a, b) for a, b in zip(starts, ends, strict=True) if a <= b))
 
     def __sub__(self, other: "Characters") -> "Characters":
-        return ~(~self | other)
+        return _difference(self, other)
+
+    def in_both_cases(self) -> "Characters":
+        swapped = (chr(code).swapcase() for code in _LETTERS if chr(code) in self)
+        return self | Characters.of("".join(other for other in swapped if len(other) == 1))
+
+    def share(self) -> float:
+        """Roughly the part of a vocabulary that starts with one of these."""
+        return _share(self)
 
     def cost(self) -> float:
-        """Roughly the share of a vocabulary that the compiler walks for one such character."""
+        """Roughly the part of a vocabulary that the compiler walks for a run of these."""
         if sum(last - first for first, last in self.ranges) > 1000:
             return 1.0
         if not all(letter in self for letter in "nt") and not all(c in self for c in "NT"):
             return 0.01
         return 0.6 if " " in self else 0.2
 
+    def as_class(self) -> str | None:
+        """As `as_text`, in EBNF."""
+        written = self - SURROGATES
+        return f"[{_listed(written)}]" if written.ranges else None
+
     def as_text(self) -> str | None:
-        """One of these characters; None if there is none that UTF-8 can write."""
-        ranges = (self - _SURROGATES).ranges
+        """A regular expression for one of these; None if there is none that UTF-8 can write."""
+        ranges = (self - SURROGATES).ranges
         listed = (_escaped(a) if a == b else f"{_escaped(a)}-{_escaped(b)}" for a, b in ranges)
         return f"[{''.join(listed)}]" if ranges else None
 
@@ -71,6 +95,46 @@ class Characters:
         return f"({'|'.join(written)})" if written else None
 
 
-_SURROGATES = Characters(((0xD800, 0xDFFF),))
+# An automaton asks for the same few at each of its states.
+@lru_cache(maxsize=4096)
+def _union(left: Characters, right: Characters) -> Characters:
+    return Characters.between(left.ranges + right.ranges)
+
+
+@lru_cache(maxsize=4096)
+def _difference(left: Characters, right: Characters) -> Characters:
+    return ~(~left | right)
+
+
+@lru_cache(maxsize=4096)
+def _common(left: Characters, right: Characters) -> Characters:
+    return left - ~right
+
+
+@lru_cache(maxsize=4096)
+def _share(characters: Characters) -> float:
+    beyond = sum(last - first + 1 for first, last in (characters - ASCII).ranges)
+    within = (range(first, last + 1) for first, last in (characters & ASCII).ranges)
+    in_ascii = sum(_SHARES[chr(code)] for codes in within for code in codes)
+    return in_ascii + _SHARE_BEYOND_ASCII * min(beyond / 20_000, 1)
+
+
+def _listed(characters: Characters) -> str:
+    def written(code: int) -> str:
+        return chr(code) if code < 0x80 and chr(code).isalnum() else _unicode_escape(code)
+
+    return "".join(
+        written(first) if first == last else f"{written(first)}-{written(last)}"
+        for first, last in characters.ranges
+    )
+
+
+def _unicode_escape(code: int) -> str:
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+SURROGATES = Characters(((0xD800, 0xDFFF),))
+NO_CHARACTER = Characters(())
+ASCII = Characters(((0, 0x7F),))
 ANY_CHARACTER = Characters(((0, _LAST),))
 ESCAPED_IN_JSON = Characters(((0, 0x1F),)) | Characters.of('"\\')

@@ -10,7 +10,7 @@ from typing import Any
 from lark import Lark, LarkError, Token, Tree
 
 from guiderail.parsers.ebnf import EMPTY, Rules
-from guiderail.parsers.schema.characters import ANY_CHARACTER, Characters
+from guiderail.parsers.schema.characters import Characters
 from guiderail.parsers.schema.patterns import Spelling, characters_of, parse_regex
 
 MAX_CHARACTERS = 100_000
@@ -21,7 +21,6 @@ MAX_POSITIONS = 20_000
 # loosened, gets about as many of them as the strings of a schema do.
 _POSITIONS_A_WALK = 150
 _COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
-_LETTERS = [code for code in range(0x2000) if chr(code).swapcase() != chr(code)]
 # Lark's own versions lean on lookbehind and laziness, which no context-free rule has.
 _COMMON = r"""
 ESCAPED_STRING: /"([^"\\\n]|\\.)*"/
@@ -212,13 +211,10 @@ class _Writer:
         return f"({body}){{{least}}}({body})*" if least > 1 else f"({body}){'*+'[least]}"
 
     def _character(self, operator: Any, argument: Any, flags: int) -> str:
-        any_at_all = operator.name == "ANY" and flags & re.DOTALL
-        characters = ANY_CHARACTER if any_at_all else characters_of(operator, argument)
+        characters = characters_of(operator, argument, flags)
         self._count(1 + characters.cost() * self._positions_a_walk)
         if flags & re.IGNORECASE:
             self._count(10)
-            negated = "\U0010ffff" in characters
-            characters = ~_in_both_cases(~characters) if negated else _in_both_cases(characters)
         written = self._spell(characters - Characters.of("\0"))
         if written is None:
             raise GrammarError("it asks for a character that a call cannot hold")
@@ -241,8 +237,3 @@ def _imported(node: Any) -> Iterator[tuple[str, str]]:
     if module != "common":
         raise GrammarError("only `common` can be imported")
     return ((_name(other) if other else name, name) for name in names)
-
-
-def _in_both_cases(characters: Characters) -> Characters:
-    swapped = (chr(code).swapcase() for code in _LETTERS if chr(code) in characters)
-    return characters | Characters.of("".join(other for other in swapped if len(other) == 1))

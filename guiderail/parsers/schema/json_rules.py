@@ -7,34 +7,39 @@ a space and each would then have to be tried while decoding.
 
 import json
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from guiderail.parsers.ebnf import Rules, literal, writable
-from guiderail.parsers.schema.characters import ESCAPED_IN_JSON, Characters
-from guiderail.parsers.schema.members import ObjectSyntax, OtherKeys, any_order
-from guiderail.parsers.schema.numbers import number_pattern
-from guiderail.parsers.schema.patterns import Expression, Spelling, string_expression
-from guiderail.parsers.schema.resolution import MAX_DEPTH, Resolver
-from guiderail.parsers.schema.shape import Schemas, Shape, type_of
+from guiderail.parsers.ebnf import EMPTY, Rules, literal, writable
+from guiderail.parsers.schema.automaton_rules import Quoting
+from guiderail.parsers.schema.characters import ASCII, ESCAPED_IN_JSON, Characters
+from guiderail.parsers.schema.json_strings import ESCAPE, STRING_CHARACTER, json_quoting
+from guiderail.parsers.schema.members import Members, ObjectFormat, ObjectSyntax, OtherKeys
+from guiderail.parsers.schema.numbers import multiples_of, number_pattern
+from guiderail.parsers.schema.patterns import Expression
+from guiderail.parsers.schema.resolution import MAX_DEPTH, Resolver, forbids_unlisted_names
+from guiderail.parsers.schema.shape import Schemas, Shape, exactly, schemas_key, type_of
+from guiderail.parsers.schema.strings import MAX_WALKS_A_TURN, StringRules
 
-_MAX_PROPERTIES = 256
-_MAX_KEY_CHARACTERS = 10_000
+__all__ = [
+    "STRING_CHARACTER",
+    "VALUE_TYPES",
+    "JsonRules",
+    "JsonText",
+    "Limits",
+    "ObjectFormat",
+    "json_text",
+]
+
 _MAX_COUNTED_ITEMS = 128
-_MAX_STRING_COST = 130
+_MAX_MULTIPLE = 100
 
 VALUE_TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 _AFTER_STRING = r"[,:}\]]"
 _QUOTE = literal('"')
-_HEX = "[0-9a-fA-F]"
-# Surrogates come only in pairs, as strict JSON readers demand.
-_ESCAPE = (
-    rf'\\(["\\/bfnrt]|u([0-9a-cefA-CEF]{_HEX}|[dD][0-7]'
-    rf"|[dD][89abAB]{_HEX}{_HEX}\\u[dD][c-fC-F]){_HEX}{_HEX})"
-)
-STRING_CHARACTER = f"({(~ESCAPED_IN_JSON).as_text()}|{_ESCAPE})"
+_UNQUOTED = Quoting(ASCII, close=EMPTY, free=EMPTY)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,10 @@ class Limits:
     enum_characters: int = 20_000
     size: int = 120_000
     """Characters of rules."""
+    properties: int = 256
+    key_characters: int = 10_000
+    string_length: int = 128
+    """The longest that is counted."""
 
 
 def json_text(value: Any) -> str:
@@ -59,7 +68,8 @@ class JsonText:
         """`space` is a pattern for what may stand around an object's braces and commas."""
         self.rules = rules
         self.after_string = after_string
-        self.string_rest = rules.regex(f'{STRING_CHARACTER}*"', before=after_string)
+        self.quoting = json_quoting(rules, after_string)
+        self.string_rest = self.quoting.free
         close = rules.regex(space + r"\}")
         self.objects = ObjectSyntax(
             first=rules.regex(rf'\{{{space}"') if space else literal('{"'),
@@ -70,32 +80,17 @@ class JsonText:
             plain=~ESCAPED_IN_JSON,
             key_end=literal('"'),
             key_rest=self.string_rest,
-            key_escape=rules.regex(_ESCAPE),
+            key_escape=rules.regex(ESCAPE),
         )
-        self.other_keys = OtherKeys(rules, self.objects)
-        self._string_costs: dict[str, float] = {}
+        self.other_keys = OtherKeys(rules, self.objects, self.quoting)
 
     def affords(self, expression: Expression) -> bool:
         """Books a string's limit against the grammar's compile time. A repeat is free."""
-        if expression.text not in self._string_costs:
-            if sum(self._string_costs.values()) + expression.cost > _MAX_STRING_COST:
-                return False
-            self._string_costs[expression.text] = expression.cost + 0.05
-            self.rules.walks += expression.cost
-        return True
+        rule = self.rules.weigh(self.rules.regex(expression.text), expression.cost)
+        return self.rules.book(rule, MAX_WALKS_A_TURN)
 
     def spaced(self, mark: str, value: str) -> str:
         return self.rules.choice([f'"{mark}" {value}', f'"{mark} " {value}'])
-
-
-@dataclass(frozen=True)
-class ObjectFormat:
-    syntax: ObjectSyntax
-    other_keys: OtherKeys
-    after_key: Callable[[Schemas], str | None]
-    """The rest of a member whose value fits the schemas; None if no value does."""
-    string_after_key: Callable[[Callable[[Spelling], str]], str] | None = None
-    """The rest of a member whose value is a string, from its rules in a given spelling."""
 
 
 class JsonRules:
@@ -111,6 +106,10 @@ class JsonRules:
         self._size_limit = text.rules.size + self.limits.size
         self._values: dict[Hashable, tuple[Schemas, str | None]] = {}
         self._unfinished: dict[Hashable, str | None] = {}
+        self.strings = StringRules(text.rules, resolver.patterns, self.limits.string_length)
+        self._members = Members(
+            text.rules, resolver, self.strings if strict else None, self._is_mistake
+        )
         self.objects = ObjectFormat(
             text.objects,
             text.other_keys,
@@ -129,7 +128,7 @@ class JsonRules:
         schemas = tuple(s for s in schemas if s is False or (isinstance(s, dict | tuple) and s))
         if self.exhausted or len(self._unfinished) > MAX_DEPTH:
             schemas = tuple(schema for schema in schemas if schema is False)
-        key = frozenset(tuple(map(id, s)) if isinstance(s, tuple) else id(s) for s in schemas)
+        key = frozenset(schemas_key(schemas))
         if key in self._unfinished:
             name = self._unfinished[key] = self._unfinished[key] or self._rules.reserve()
             return name
@@ -193,18 +192,10 @@ class JsonRules:
     def _constant(self, value: Any, shape: Shape) -> str | None:
         if isinstance(value, list | dict):
             self._resolver.steps += len(value)
-        if isinstance(value, list):
-            items = [{"const": item} for item in value]
-            exact = {"prefixItems": items, "items": False, "minItems": len(items)}
-            return self._array(Shape((exact,)))
-        if isinstance(value, dict):
-            properties = {name: {"const": item} for name, item in value.items()}
-            exact = {
-                "properties": properties,
-                "required": list(value),
-                "additionalProperties": False,
-            }
-            return self._object(Shape((exact,)))
+            exact = Shape((exactly(value), *(shape.parts if self.strict else ())))
+            if isinstance(value, list):
+                return self._array(exact)
+            return self.members(exact, self.objects)
         if isinstance(value, float) and not math.isfinite(value):
             return None
         if type_of(value) == "integer":
@@ -217,8 +208,7 @@ class JsonRules:
             case "string":
                 return self._string(shape)
             case "number":
-                pattern = number_pattern(shape)
-                return self._rules.regex(pattern) if pattern else None
+                return self._number(shape)
             case "boolean":
                 return self._rules.add('"true" | "false"')
             case "array":
@@ -230,14 +220,29 @@ class JsonRules:
     def _object(self, shape: Shape) -> str | None:
         return self.members(shape, self.objects)
 
+    def _number(self, shape: Shape) -> str | None:
+        if (pattern := number_pattern(shape)) is None:
+            return None
+        steps = [step for step in shape.each("multipleOf", int) if 1 < step <= _MAX_MULTIPLE]
+        if self.strict and steps and "number" not in shape.types:
+            patterns = self._resolver.patterns
+            in_range = patterns.automaton(f"^({pattern})$")
+            exact = in_range and patterns.common(in_range, *map(multiples_of, steps))
+            if exact and not exact.edges:
+                return None
+            if exact and (rule := self.strings.written(exact, _UNQUOTED)):
+                return rule
+        return self._rules.regex(pattern)
+
     def _string(self, shape: Shape) -> str | None:
-        limited = string_expression(shape, Characters.as_json) if self.strict else None
-        if limited and self.text.affords(limited):
-            return self._rules.regex(f'"{limited.text}"', before=_AFTER_STRING)
-        return f'"\\"" {self.text.string_rest}'
+        quoting = self.text.quoting
+        rest = self.strings.rest(shape, quoting) if self.strict else quoting.free
+        return rest and f"{_QUOTE} {rest}"
 
     def _array(self, shape: Shape) -> str | None:
         least, most = shape.count_range("minItems", "maxItems")
+        if self.strict and any("contains" in p and "minContains" not in p for p in shape.parts):
+            least = max(least, 1)
         if shape.prefix_length > _MAX_COUNTED_ITEMS:
             return self._array(Shape(()))
         items = [self.value(shape.item(position)) for position in range(shape.prefix_length + 1)]
@@ -268,49 +273,19 @@ class JsonRules:
         value = self.value(schemas)
         return value and self.text.spaced(":", value)
 
-    def members(self, shape: Shape, written: ObjectFormat, *, closed: bool = False) -> str | None:
+    def members(
+        self, shape: Shape, written: ObjectFormat, *, closed: bool = False, ordered: bool = False
+    ) -> str | None:
         """An object. A `closed` one has only the keys that the shape names."""
-        names = shape.names
-        if len(names) > _MAX_PROPERTIES or sum(map(len, names)) > _MAX_KEY_CHARACTERS:
+        names, limits = shape.names, self.limits
+        if len(names) > limits.properties or sum(map(len, names)) > limits.key_characters:
             self._resolver.steps += len(names) * len(shape.parts)
             return self.members(Shape(()), written)
-        members = self._listed_members(shape, written)
-        if members is None:
-            return None
-        required = [member for member, needed in members if needed]
-        optional = [member for member, needed in members if not needed]
-        other = None if closed else self._other_member(shape, written)
-        return any_order(self._rules, written.syntax, required, optional, other)
-
-    def _listed_members(self, shape: Shape, written: ObjectFormat) -> list[tuple[str, bool]] | None:
-        """Each member that can be written, and whether it is required."""
-        self._resolver.steps += len(shape.names) * len(shape.parts)
-        syntax, members = written.syntax, []
-        for name in _spellable(shape, syntax):
-            schemas = shape.property(name)
-            rest = written.after_key(schemas)
-            if rest is None and not self.strict and self._is_mistake(schemas):
-                rest = written.after_key(())
-            if rest is None and name in shape.required:
-                return None
-            if rest is not None:
-                member = self._rules.add(f"{literal(syntax.spell(name))} {syntax.key_end} {rest}")
-                members.append((member, name in shape.required))
-        return members
+        closed = closed or (self.strict and forbids_unlisted_names(shape))
+        return self._members.whole(shape, written, closed=closed, ordered=ordered)
 
     def _is_mistake(self, schemas: Schemas) -> bool:
-        """Whether a schema contradicts itself. `false` and `not` forbid a key on purpose."""
-        if any(s is False or (isinstance(s, dict) and "not" in s) for s in schemas):
+        """Whether a plain tool contradicts itself. `false` and `not` forbid a key on purpose."""
+        if self.strict or any(s is False or (isinstance(s, dict) and "not" in s) for s in schemas):
             return False
         return any(isinstance(s, dict) and self.value((s,)) is None for s in schemas)
-
-    def _other_member(self, shape: Shape, written: ObjectFormat) -> str | None:
-        rest = written.after_key(shape.property(None))
-        if rest is None:
-            return None
-        key = written.other_keys.besides(_spellable(shape, written.syntax))
-        return self._rules.add(f"{key} {rest}")
-
-
-def _spellable(shape: Shape, syntax: ObjectSyntax) -> list[str]:
-    return [name for name in shape.names if writable(syntax.spell(name))]

@@ -1,161 +1,131 @@
-"""Rules for an object's members, in any wire format."""
+"""Rules for the members of an object that fit a shape, in any wire format."""
 
-import string
-import textwrap
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
 
-from guiderail.parsers.ebnf import Rules, literal
-from guiderail.parsers.schema.characters import Characters
+from guiderail.parsers.ebnf import Rules, literal, writable
+from guiderail.parsers.schema.key_order import MAX_TRACKED_REQUIRED, any_order, in_order
+from guiderail.parsers.schema.keys import KeyKind, any_other_key, is_allowed_name, other_keys
+from guiderail.parsers.schema.object_syntax import ObjectSyntax, OtherKeys
+from guiderail.parsers.schema.patterns import Spelling
+from guiderail.parsers.schema.resolution import Resolver
+from guiderail.parsers.schema.shape import Schemas, Shape
+from guiderail.parsers.schema.strings import StringRules
 
-# Remembering which of n members were written takes 2**n rules.
-MAX_TRACKED_REQUIRED = 6
-_MAX_TRACKED_WITH_OPTIONAL = 3
+__all__ = [
+    "MAX_TRACKED_REQUIRED",
+    "Members",
+    "ObjectFormat",
+    "ObjectSyntax",
+    "OtherKeys",
+    "any_order",
+    "in_order",
+]
 
-_KEY_GROUPS = (*textwrap.wrap(string.ascii_letters, 9), string.digits, "_-.$@:/")
-_LONGEST_GUARDED_KEY = 64
-# A rule spells out each start of each name, so its size is quadratic in this.
-_CHARACTERS_A_RULE = 6
+_MAX_NAMED_KEYS = 1000
 
 
 @dataclass(frozen=True)
-class ObjectSyntax:
-    """How a format writes an object. All but `spell` and `plain` are grammar expressions."""
-
-    first: str
-    """Up to the first key."""
-    later: str
-    """From a value to the next key."""
-    close: str
-    """After the last value."""
-    empty: str
-    """A whole object with no members."""
-    spell: Callable[[str], str]
-    """Escapes a key."""
-    plain: Characters
-    """The characters that stand for themselves in a key that the schema does not list."""
-    key_end: str
-    key_rest: str
-    """Any more of such a key, and its end."""
-    key_escape: str | None = None
-    """One character that is not plain."""
-    left_open: Callable[[str], str | None] = lambda member: None
-    """From a member to a form of it that ends the object, whatever is still missing."""
+class ObjectFormat:
+    syntax: ObjectSyntax
+    other_keys: OtherKeys
+    after_key: Callable[[Schemas], str | None]
+    """The rest of a member whose value fits the schemas; None if no value does."""
+    string_after_key: Callable[[Callable[[Spelling], str]], str] | None = None
+    """The rest of a member whose value is a string, from its rules in a given spelling."""
 
 
-def any_order(
-    rules: Rules, syntax: ObjectSyntax, required: list[str], optional: list[str], other: str | None
-) -> str:
-    """A whole object, from an expression for each member. `other` may come any number of times.
+class Members:
+    """The objects of one schema. Only with `strings` are keys held to patterns, and counted."""
 
-    A tracked member comes at most once, and is needed if it is required. The rest are free.
-    """
-    needed = required[:MAX_TRACKED_REQUIRED]
-    few = len(required) + len(optional) <= _MAX_TRACKED_WITH_OPTIONAL
-    tracked = needed + optional if few else needed
-    free = required[len(needed) :] + ([] if few else optional) + ([other] if other else [])
-    free_exits = [rules.choice(exits)] if (exits := _exits(syntax, free)) else []
-    free = [rules.choice(free)] if free else []
-
-    def options(written: int, lead: str, end: str, again: str) -> str:
-        choices = [
-            f"{lead} {member} {after(written | 1 << index)}"
-            for index, member in enumerate(tracked)
-            if not written >> index & 1
-        ]
-        choices += [f"{lead} {member} {again}" for member in free]
-        unwritten = [member for index, member in enumerate(tracked) if not written >> index & 1]
-        if exits := _exits(syntax, unwritten) + free_exits:
-            choices.append(f"{lead} {rules.choice(exits)}")
-        complete = all(written >> index & 1 for index in range(len(needed)))
-        return " | ".join([*choices, end] if complete else choices)
-
-    @cache
-    def after(written: int) -> str:
-        return rules.recursive(lambda again: options(written, syntax.later, syntax.close, again))
-
-    if (syntax.first, syntax.empty) == (syntax.later, syntax.close):
-        return after(0)
-    return rules.add(options(0, syntax.first, syntax.empty, after(0) if free else ""))
-
-
-def _exits(syntax: ObjectSyntax, members: list[str]) -> list[str]:
-    return list(filter(None, map(syntax.left_open, members)))
-
-
-def in_order(
-    rules: Rules, syntax: ObjectSyntax, members: list[tuple[str, bool]], other: str | None
-) -> str:
-    """A whole object, from each member and whether it is required. `other` may come anywhere."""
-    others = rules.repeated(f"{syntax.later} {other}") if other else ""
-    # From the last member back: what may follow a key's opening quote, and what may follow a value.
-    from_key: list[str] = []
-    after_value, may_end = f"{others} {syntax.close}", True
-    for member, required in reversed(members):
-        from_key = [rules.choice([f"{member} {after_value}", *([] if required else from_key)])]
-        may_end = may_end and not required
-        endings = [f"{syntax.later} {from_key[0]}", *([syntax.close] if may_end else [])]
-        after_value = f"{others} {rules.choice(endings)}"
-    from_key += [f"{other} {after_value}"] if other else []
-    options = [f"{syntax.first} {start}" for start in from_key]
-    return rules.add(" | ".join([*options, syntax.empty] if may_end else options))
-
-
-class OtherKeys:
-    """Keys that differ from the listed ones, so that a listed key cannot escape its schema."""
-
-    def __init__(self, rules: Rules, syntax: ObjectSyntax) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        resolver: Resolver,
+        strings: StringRules | None,
+        is_mistake: Callable[[Schemas], bool],
+    ) -> None:
+        """A key whose schemas admit nothing by mistake takes any value."""
         self._rules = rules
-        self._syntax = syntax
-        self._departures: dict[frozenset[str], str] = {}
+        self._resolver = resolver
+        self._strings = strings
+        self._is_mistake = is_mistake
 
-    def besides(self, names: Collection[str]) -> str:
-        """Such a key and its end: a start that it shares with a name, then a way of its own."""
-        taken: dict[str, set[str]] = {}
-        longer: dict[str, list[str]] = {}
-        for name in names:
-            if len(name) > _LONGEST_GUARDED_KEY:
+    def whole(
+        self, shape: Shape, written: ObjectFormat, *, closed: bool, ordered: bool
+    ) -> str | None:
+        """None if no object fits. A `closed` one has only the keys that the client named."""
+        members = self._listed(shape, written, shape.as_written() if closed else shape)
+        if members is None:
+            return None
+        others = [] if closed else self._unlisted(shape, written)
+        required = [member for member, needed in members if needed]
+        least, most = shape.count_range("minProperties", "maxProperties")
+        if self._strings is None:
+            least, most = 0, None
+        room = None if others else len(members)
+        if any(max(least, len(required)) > limit for limit in (most, room) if limit is not None):
+            return None
+        counts = least, None if room is not None and (most or 0) >= room else most
+        if ordered:
+            return in_order(self._rules, written.syntax, members, others, counts)
+        optional = [member for member, needed in members if not needed]
+        return any_order(self._rules, written.syntax, required, optional, others, counts)
+
+    def _listed(
+        self, shape: Shape, written: ObjectFormat, naming: Shape
+    ) -> list[tuple[str, bool]] | None:
+        """Each member that can be written, and whether it is required."""
+        self._resolver.steps += len(shape.names) * len(shape.parts)
+        members = []
+        for name in _spellable(shape, written.syntax):
+            is_allowed = name in naming.names and (
+                self._strings is None or is_allowed_name(self._resolver, shape, name)
+            )
+            schemas = self._resolver.schemas_of(shape, name) if is_allowed else (False,)
+            rest = written.after_key(schemas)
+            if rest is None and self._is_mistake(schemas):
+                rest = written.after_key(())
+            if rest is None and name in shape.required:
+                return None
+            if rest is not None:
+                member = self._rules.add(f"{_key(name, written.syntax)} {rest}")
+                members.append((member, name in shape.required))
+        return members
+
+    def _unlisted(self, shape: Shape, written: ObjectFormat) -> list[str]:
+        if self._strings is not None:
+            kinds = other_keys(self._resolver, self._strings, shape)
+            if (
+                len(kinds) <= _MAX_NAMED_KEYS
+                and (found := self._of(kinds, shape, written)) is not None
+            ):
+                return found
+        return self._of([any_other_key(shape)], shape, written) or []
+
+    def _of(self, kinds: list[KeyKind], shape: Shape, written: ObjectFormat) -> list[str] | None:
+        """None if one kind of key cannot be written exactly."""
+        syntax, members = written.syntax, []
+        for keys, schemas in kinds:
+            if (rest := written.after_key(schemas)) is None:
                 continue
-            for length in range(min(len(name) + 1, _CHARACTERS_A_RULE)):
-                taken.setdefault(name[:length], set()).add(name[length : length + 1])
-            if len(name) >= _CHARACTERS_A_RULE:
-                longer.setdefault(name[:_CHARACTERS_A_RULE], []).append(name[_CHARACTERS_A_RULE:])
-        if not taken:
-            return self._syntax.key_rest
-        rests = {start: self._departure(frozenset(following)) for start, following in taken.items()}
-        rests |= {start: self.besides(endings) for start, endings in longer.items()}
-        spell = self._syntax.spell
-        return self._rules.choice(
-            f"{literal(spell(start))} {rest}" for start, rest in rests.items()
-        )
+            key: str | None
+            if keys is None:
+                key = written.other_keys.besides(_spellable(shape, syntax))
+            elif isinstance(keys, str):
+                key = _key(keys, syntax) if writable(syntax.spell(keys)) else None
+            else:
+                assert self._strings is not None
+                key = self._strings.written(keys, written.other_keys.quoting)
+            if key is None:
+                return None
+            members.append(self._rules.add(f"{key} {rest}"))
+        return members
 
-    def _departure(self, taken: frozenset[str]) -> str:
-        """The rest of a key that starts with none of `taken`, where "" stands for its end.
 
-        With a shared rule for each first character, the vocabulary is walked once for all keys.
-        A name with a rarer character shares that rule with other keys, and so is not guarded.
-        """
-        if taken not in self._departures:
-            options = []
-            for group in self._groups:
-                if free := [rule for start, rule in group.items() if start not in taken]:
-                    options.append(self._rules.choice(free))
-            ends = [] if "" in taken else [self._syntax.key_end]
-            self._departures[taken] = self._rules.choice(options + ends)
-        return self._departures[taken]
+def _key(name: str, syntax: ObjectSyntax) -> str:
+    return f"{literal(syntax.spell(name))} {syntax.key_end}"
 
-    @cached_property
-    def _groups(self) -> list[dict[str | None, str]]:
-        """The rule for each first character. A departure names whole groups, to stay short."""
-        rules, syntax = self._rules, self._syntax
 
-        def key_from(start: str) -> str:
-            return rules.add(f"{start} {syntax.key_rest}")
-
-        groups: list[dict[str | None, str]] = [
-            {common: key_from(literal(common)) for common in group} for group in _KEY_GROUPS
-        ]
-        rare = (syntax.plain - Characters.of("".join(_KEY_GROUPS))).as_text()
-        others = [key_from(start) for start in (rare, syntax.key_escape) if start]
-        return [*groups, {None: rules.choice(others)}]
+def _spellable(shape: Shape, syntax: ObjectSyntax) -> list[str]:
+    return [name for name in shape.names if writable(syntax.spell(name))]

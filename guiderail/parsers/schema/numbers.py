@@ -1,9 +1,14 @@
 """Regular expressions for the JSON numbers between two bounds."""
 
 import math
+import operator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from functools import cache
 from typing import NamedTuple
 
+from guiderail.parsers.schema.automata import Automaton, explore
+from guiderail.parsers.schema.characters import Characters
 from guiderail.parsers.schema.shape import Shape
 
 # Longer bounds, such as a language's largest integer, cost many states and refuse little.
@@ -14,6 +19,12 @@ _FRACTION = r"(\.[0-9]+)" + _OPTIONAL
 _ANY_INTEGER = "-?(0|[1-9][0-9]*)"
 # Exponents stop short of what overflows a double.
 _ANY_NUMBER = _ANY_INTEGER + _FRACTION + "([eE](-[0-9]{1,3}|[+]?[0-2]?[0-9]{1,2}))" + _OPTIONAL
+_HOLDS = {
+    "minimum": operator.ge,
+    "exclusiveMinimum": operator.gt,
+    "maximum": operator.le,
+    "exclusiveMaximum": operator.lt,
+}
 
 
 class _Bound(NamedTuple):
@@ -44,11 +55,28 @@ def number_pattern(shape: Shape) -> str | None:
     return "|".join(positive + [f"-{option}" for option in negative]) or None
 
 
+def in_bounds(shape: Shape) -> Callable[[float], bool]:
+    limits = [(holds, one) for keyword, holds in _HOLDS.items() for one in shape.bounds(keyword)]
+    return lambda number: all(holds(number, bound) for holds, bound in limits)
+
+
+@cache
+def multiples_of(step: int) -> Automaton:
+    """Among the texts of integers. A state is the remainder so far."""
+
+    def moves(remainder: int) -> Iterator[tuple[Characters, int]]:
+        yield Characters.of("-"), remainder
+        for digit in range(10):
+            yield Characters.of(str(digit)), (remainder * 10 + digit) % step
+
+    return explore(0, moves, lambda remainder: not remainder)
+
+
 def _bounds(shape: Shape, inclusive: str, exclusive: str) -> list[_Bound]:
     bounds = [
         _Bound(Decimal(repr(number)), keyword == exclusive)
         for keyword in (inclusive, exclusive)
-        for number in shape.numbers(keyword)
+        for number in shape.bounds(keyword)
         if abs(number) < 10**_MAX_DIGITS
     ]
     return [bound for bound in bounds if len(bound.decimals()) <= _MAX_DIGITS]
@@ -96,7 +124,7 @@ def _decimal_numbers(low: _Bound, high: _Bound | None) -> list[str]:
 
 
 def _real_numbers(low: _Bound, high: _Bound | None) -> list[str]:
-    """An exponent is for a number below 1, or for a large one that has no upper bound."""
+    """With an exponent, a number has one digit before its point."""
     options = _decimal_numbers(low, high)
     if not options or (high and not high.value):
         return options
@@ -109,15 +137,15 @@ def _real_numbers(low: _Bound, high: _Bound | None) -> list[str]:
         first += 1
     if small := _integers(max(-last, 1), min(-first, 99)):
         options.append(f"[1-9]{_FRACTION}[eE]-0?({'|'.join(small)})")
-    if high is None:
-        options.append(f"[1-9]{_FRACTION}[eE][+]?0?({'|'.join(_integers(max(first, 0), 99))})")
-    for power in sorted(edge for edge in edges if edge < 0):
+    if large := _integers(max(first, 0), last):
+        options.append(f"[1-9]{_FRACTION}[eE][+]?0?({'|'.join(large)})")
+    for power in sorted(edges):
         least = max(_Bound(low.value.scaleb(-power), low.excluded), _Bound(Decimal(1), False))
         most = _Bound(Decimal(10), True)
         if high and power == last + 1:
             most = _Bound(high.value.scaleb(-power), high.excluded)
         if digits := _decimal_numbers(least, most):
-            options.append(f"({'|'.join(digits)})[eE]-0?{-power}")
+            options.append(f"({'|'.join(digits)})[eE]{'-' if power < 0 else '[+]?'}0?{abs(power)}")
     return options
 
 

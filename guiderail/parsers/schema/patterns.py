@@ -22,18 +22,18 @@ _MAX_PATTERN = 1000
 _NARROW_COUNTS = 4
 _UNBOUNDED = _parser.MAXREPEAT
 _DIGITS = Characters.of(string.digits)
-_WORD = Characters.of(string.ascii_letters + string.digits + "_")
+WORD = Characters.of(string.ascii_letters + string.digits + "_")
 _SPACES = Characters.of(string.whitespace)
 _CATEGORIES = {
     "CATEGORY_DIGIT": _DIGITS,
     "CATEGORY_NOT_DIGIT": ~_DIGITS,
-    "CATEGORY_WORD": _WORD,
-    "CATEGORY_NOT_WORD": ~_WORD,
+    "CATEGORY_WORD": WORD,
+    "CATEGORY_NOT_WORD": ~WORD,
     "CATEGORY_SPACE": _SPACES,
     "CATEGORY_NOT_SPACE": ~_SPACES,
 }
-_SINGLE = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
-_REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
+SINGLE = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
+REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
 
 Spelling = Callable[[Characters], str | None]
 
@@ -46,6 +46,8 @@ class Expression(NamedTuple):
     """In characters; infinite if there is no limit."""
     open_start: bool
     """Whether it may start with almost any character, as prose does."""
+    is_exact: bool = True
+    """False if a long count was opened."""
 
 
 class _InexpressibleError(Exception):
@@ -106,7 +108,7 @@ def _is_repeated_class(items: list[Any]) -> bool:
     if len(items) != 3 or not (_is_anchor(items[0], "BEGINNING") and _is_anchor(items[2], "END")):
         return False
     operator, argument = items[1]
-    return operator.name in _REPEATS and [op.name in _SINGLE for op, _ in argument[2]] == [True]
+    return operator.name in REPEATS and [op.name in SINGLE for op, _ in argument[2]] == [True]
 
 
 def _with_lengths(items: list[Any], least: int, most: int) -> list[Any]:
@@ -137,7 +139,12 @@ def _has_anchor(item: Any) -> bool:
     return item[0].name == "AT" or any(map(_has_anchor, inner))
 
 
-def characters_of(operator: Any, argument: Any) -> Characters:
+def characters_of(operator: Any, argument: Any, flags: int = 0) -> Characters:
+    if operator.name == "ANY" and flags & re.DOTALL:
+        return ANY_CHARACTER
+    if flags & re.IGNORECASE:
+        cased = characters_of(operator, argument)
+        return ~(~cased).in_both_cases() if "\U0010ffff" in cased else cased.in_both_cases()
     match operator.name:
         case "LITERAL":
             return Characters.of(chr(argument))
@@ -170,16 +177,18 @@ class _Writer:
 
     def repeat(self, body: Expression, least: int, most: int) -> Expression:
         affordable = min(_NARROW_COUNTS * self._budget, int(self._budget / body.cost))
+        is_exact = body.is_exact
         if most <= max(affordable, 1):
             text = f"({body.text}){{{least},{most}}}"
             copies, longest = most, body.longest * most if most else 0
         else:
+            is_exact = is_exact and most == _UNBOUNDED and least <= max(affordable, 1)
             # xgrammar's `{n,}` can admit too much.
             least = least if least <= affordable else 1
             text = f"({body.text}){{{least}}}({body.text})*" if least > 1 else f"({body.text})"
             text += {0: "*", 1: "+"}.get(least, "")
             copies, longest = least + 1, math.inf
-        return Expression(text, body.cost * copies, longest, body.open_start)
+        return Expression(text, body.cost * copies, longest, body.open_start, is_exact)
 
     def sequence(self, items: list[Any], before: bool | None, after: bool | None) -> Expression:
         """`before` and `after` say if any text may stand there; None is inside the pattern."""
@@ -203,6 +212,7 @@ class _Writer:
             sum(part.cost for part in parts) or 0.01,
             sum(part.longest for part in parts),
             bool(parts) and parts[0].open_start,
+            all(part.is_exact for part in parts),
         )
 
     def _anything(self) -> Expression:
@@ -210,7 +220,7 @@ class _Writer:
 
     def _item(self, item: Any, before: bool | None, after: bool | None) -> Expression:
         operator, argument = item
-        if operator.name in _REPEATS:
+        if operator.name in REPEATS:
             return self.repeat(self.sequence(list(argument[2]), None, None), *argument[:2])
         options = [self.sequence(list(branch), before, after) for branch in _branches(item)]
         if not options:
@@ -220,4 +230,5 @@ class _Writer:
             sum(option.cost for option in options),
             max(option.longest for option in options),
             any(option.open_start for option in options),
+            all(option.is_exact for option in options),
         )

@@ -1,15 +1,17 @@
 """Rules for a string that is written as it is, with no quotes, up to a closing marker."""
 
-import math
+import re
 from collections.abc import Collection
 
 from guiderail.parsers.ebnf import Rules, literal, writable
-from guiderail.parsers.schema.characters import Characters
+from guiderail.parsers.schema.automaton_rules import Quoting
+from guiderail.parsers.schema.characters import ANY_CHARACTER, Characters
 from guiderail.parsers.schema.json_rules import JsonRules
-from guiderail.parsers.schema.patterns import Expression, string_expression
+from guiderail.parsers.schema.pattern_automata import not_matching, read_pattern
 from guiderail.parsers.schema.shape import Shape
+from guiderail.parsers.schema.strings import patterns_of
 
-_MAX_COUNTED_MINIMUM = 12
+_GUARDED_CHARACTERS = 6
 
 
 class RawStrings:
@@ -24,11 +26,25 @@ class RawStrings:
         """
         self._rules = rules
         self._close = close
-        self._marker = marker
-        self._marker_signs = "<_" if "_" in marker else "<|"
         self._tokens = run or rules.tokens_except(excluded_ids)
         self._one_token = f"ExcludeToken({', '.join(map(str, sorted(excluded_ids)))})"
         self.anything = self._at_least_tokens(0)
+        # Where a vocabulary gives controls their plain spelling, xgrammar would take the marker
+        # both ways and lose its place. So a value that is read by bytes cannot spell its start.
+        guard, _ = read_pattern(not_matching(re.escape(marker[:_GUARDED_CHARACTERS])))
+        assert guard is not None
+
+        def spell(characters: Characters) -> str | None:
+            return None if marker[0] in characters else characters.as_text()
+
+        self._quoting = Quoting(
+            plain=ANY_CHARACTER,
+            close=rules.shared(close),
+            free=self.anything,
+            only=(guard,),
+            spell=spell,
+            closed=lambda pattern: rules.add(f"{rules.regex(pattern)} {close}"),
+        )
 
     def options(self, shapes: list[Shape], json: JsonRules) -> list[str]:
         """The ways to write a string that fits, each with its closing marker."""
@@ -41,7 +57,7 @@ class RawStrings:
                 texts = [value for value in values if isinstance(value, str) and writable(value)]
                 options += [f"{literal(text)} {self._close}" for text in texts]
             elif json.strict:
-                options.append(self._limited(shape, json) or self._long_enough(shape, json))
+                options += filter(None, [self._limited(shape, json)])
             else:
                 options.append(self.anything)
         return [self.anything] if self.anything in options else options
@@ -50,40 +66,14 @@ class RawStrings:
         return self._rules.add(" ".join([self._tokens, *[self._one_token] * count, self._close]))
 
     def _limited(self, shape: Shape, json: JsonRules) -> str | None:
-        """Prose and code must be free to hold anything, so their limits are left to validation."""
-        whole = string_expression(shape, Characters.as_text)
-        if whole is None or (math.isinf(whole.longest) and whole.open_start):
-            return None
-        return self._closed(whole, shape, json)
-
-    def _long_enough(self, shape: Shape, json: JsonRules) -> str:
-        """Enough tokens of any kind, or else enough characters in fewer tokens."""
-        least, _ = shape.count_range("minLength", "maxLength")
-        if 1 < least <= _MAX_COUNTED_MINIMUM:
-            minimum = Shape(({"minLength": least},))
-            whole = string_expression(minimum, Characters.as_text)
-            if whole and (counted := self._closed(whole, minimum, json)):
-                return self._rules.choice([counted, self._at_least_tokens(least)])
-        return self._at_least_tokens(min(least, 1))
-
-    def _closed(self, whole: Expression, shape: Shape, json: JsonRules) -> str | None:
-        """An expression and the marker, which the expression must not be able to spell.
-
-        Where a vocabulary gives controls their plain spelling, xgrammar would take the marker
-        both ways and lose its place. So a value that long may hold either of two signs of the
-        marker, but not both.
-        """
-        if whole.longest >= len(self._marker):
-            halves = (self._without(sign, shape) for sign in self._marker_signs)
-            texts = dict.fromkeys(half.text for half in halves if half)
-            whole = whole._replace(text="|".join(texts), cost=len(texts) * whole.cost)
-        if whole.text and json.text.affords(whole):
-            return self._rules.add(f"{self._rules.regex(whole.text)} {self._close}")
-        return None
-
-    def _without(self, sign: str, shape: Shape) -> Expression | None:
-        def spell(characters: Characters) -> str | None:
-            has_both = all(one in characters for one in self._marker_signs)
-            return (characters - Characters.of(sign) if has_both else characters).as_text()
-
-        return string_expression(shape, spell)
+        least, most = json.strings.lengths(shape)
+        not_empty = self._at_least_tokens(min(least, 1))
+        is_prose = most is None and not patterns_of(shape)
+        if is_prose and least <= 1:
+            return not_empty
+        by_bytes = json.strings.rest(shape, self._quoting)
+        if by_bytes == self.anything:
+            return not_empty
+        if by_bytes and is_prose:  # It may quote any marker, once it has tokens enough.
+            return self._rules.choice([by_bytes, self._at_least_tokens(least)])
+        return by_bytes

@@ -1,7 +1,7 @@
 """One way for a value to fit a schema, with no references or alternatives left at its top."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,6 +10,9 @@ Schemas = tuple[Any, ...]
 
 A tuple among them holds alternatives.
 """
+
+Counts = tuple[int, int | None]
+"""The least and the most."""
 
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
@@ -43,6 +46,11 @@ def identity(value: Any) -> Hashable:
     return (bool, value) if isinstance(value, bool) else value
 
 
+def schemas_key(schemas: Schemas) -> tuple[Hashable, ...]:
+    """Good for as long as the schemas are kept."""
+    return tuple(tuple(map(id, one)) if isinstance(one, tuple) else id(one) for one in schemas)
+
+
 def _named_types(declared: Any) -> set[str]:
     listed = declared if isinstance(declared, list) else [declared]
     lowered = (name.lower() if isinstance(name, str) else "" for name in listed)
@@ -50,6 +58,19 @@ def _named_types(declared: Any) -> set[str]:
     if not names or not all(name in JSON_TYPES for name in names):
         return set(JSON_TYPES)
     return {*names, "integer"} if "number" in names else set(names)
+
+
+class Condition(dict[str, Any]):
+    """A part that was derived from a schema. It limits a value, but invites no key."""
+
+
+def exactly(value: list[Any] | dict[str, Any]) -> dict[str, Any]:
+    """The schema of one array or object, by its contents."""
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"prefixItems": items, "items": False, "minItems": len(items)}
+    properties = {name: {"const": item} for name, item in value.items()}
+    return {"properties": properties, "required": list(value), "additionalProperties": False}
 
 
 class Shape:
@@ -69,7 +90,16 @@ class Shape:
     def numbers(self, keyword: str) -> list[int | float]:
         return [*self.each(keyword, int), *filter(math.isfinite, self.each(keyword, float))]
 
-    def count_range(self, least: str, most: str) -> tuple[int, int | None]:
+    def bounds(self, keyword: str) -> list[int | float]:
+        """Draft 4 writes an exclusive bound as an inclusive one, with a flag."""
+        inclusive = keyword.removeprefix("exclusive").lower()
+        flagged = (part for part in self.parts if part.get(f"exclusive{inclusive.title()}") is True)
+        moved = Shape(tuple(flagged)).numbers(inclusive)
+        if keyword == inclusive:
+            return [bound for bound in self.numbers(keyword) if bound not in moved]
+        return self.numbers(keyword) + moved
+
+    def count_range(self, least: str, most: str) -> Counts:
         limits = [int(limit) for limit in self.numbers(most) if limit >= 0]
         return int(max([0, *self.numbers(least)])), min(limits, default=None)
 
@@ -78,6 +108,8 @@ class Shape:
         types = set(JSON_TYPES)
         for part in self.parts:
             types &= _named_types(part.get("type"))
+            if isinstance(part, Condition):  # Among its `kinds`, a number is no integer.
+                types &= set(part.get("kinds", JSON_TYPES))
         return types
 
     @cached_property
@@ -106,22 +138,32 @@ class Shape:
     @cached_property
     def names(self) -> dict[str, None]:
         """The property names that the schema mentions, in its order."""
-        listed = (name for properties in self.each("properties", dict) for name in properties)
+        parts = Shape(tuple(sorted(self.parts, key=lambda part: isinstance(part, Condition))))
+        listed = (name for properties in parts.each("properties", dict) for name in properties)
         return dict.fromkeys(listed) | self.required
 
-    def property(self, name: str | None) -> Schemas:
-        """What a property must fit. None stands for any name that is not listed."""
+    def as_written(self) -> "Shape":
+        return Shape(tuple(part for part in self.parts if not isinstance(part, Condition)))
+
+    def property(
+        self, name: str | None, matches: Callable[[str], bool | None] = lambda pattern: None
+    ) -> Schemas:
+        """What a property must fit. None stands for any name that is not listed.
+
+        `matches` says whether a pattern is found in the name, where that is known.
+        """
         schemas = []
         for part in self.parts:
             properties, patterns = part.get("properties"), part.get("patternProperties")
+            found = (
+                [properties[name]] if isinstance(properties, dict) and name in properties else []
+            )
+            perhaps: list[Any] = []
+            for pattern, schema in patterns.items() if isinstance(patterns, dict) else ():
+                if (verdict := matches(pattern)) is not False:
+                    (found if verdict else perhaps).append(schema)
             other = part.get("additionalProperties", True)
-            if isinstance(properties, dict) and name in properties:
-                schemas.append(properties[name])
-            elif isinstance(patterns, dict) and patterns:
-                # Which pattern a name matches is left to validation.
-                schemas.append((other, *patterns.values()))
-            else:
-                schemas.append(other)
+            schemas += found or [(other, *perhaps) if perhaps else other]
         return tuple(schemas)
 
     @cached_property

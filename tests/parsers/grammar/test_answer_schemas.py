@@ -1,4 +1,4 @@
-"""A client's JSON schema, where our own rules stand in for xgrammar's converter."""
+"""What an answer's grammar makes of its schema."""
 
 import json
 import random
@@ -24,7 +24,7 @@ def having(**properties):
 def matcher_of(schema):
     constraint = plain_constraint(answer("json_schema", schema))
     assert constraint.type == "json_schema"
-    compiled = COMPILER.compile_structural_tag(constraint.spec)
+    compiled = COMPILER.compile_grammar(constraint.spec)
 
     def matches(text):
         matcher = xgrammar.GrammarMatcher(compiled, terminate_without_stop_token=True)
@@ -99,6 +99,40 @@ CASES = {
         [["a"], ["a"] * 201],
     ),
     "large enum": (having(a=FILLED, b={"enum": list(range(1500))}), [], [{"a": "a", "b": 1500}]),
+    "exponents": (
+        {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+        [2e-05, 0.5, 1],
+        [0, -2e-05, 1e16],
+    ),
+    "free object": (having(a={"type": "object", "properties": {}}), [{"a": {"b": 1}}], [{"a": []}]),
+    "forbidden key": ({"properties": {"a": False, "b": INTEGER}}, [{}, {"b": 1}], [{"a": 1}]),
+    "id with a fragment": (
+        having(a=INTEGER | {"$id": "#a"}) | {"$schema": "http://json-schema.org/draft-07/schema#"},
+        [{"a": 1}],
+        [{"a": ""}],
+    ),
+    "more keys than listed": (
+        having(a=INTEGER) | {"minProperties": 2},
+        [{"a": 1, "b": 1}],
+        [{"a": 1}],
+    ),
+    "draft 4 bound": (
+        {"$schema": "http://json-schema.org/draft-04/schema#", "type": "integer"}
+        | {"minimum": 1, "exclusiveMinimum": True},
+        [2],
+        [1],
+    ),
+    "draft 7 dependencies": (
+        {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object"}
+        | {"properties": {"a": INTEGER}, "dependencies": {"a": ["b"]}},
+        [{}, {"a": 1, "b": 1}],
+        [{"a": 1}],
+    ),
+    "many keys": (
+        {"properties": {f"k{n}": INTEGER for n in range(600)}},
+        [{"k1": 1, "k599": 1}],
+        [{"k599": ""}],
+    ),
     "uint64": (INTEGER | {"minimum": 0, "maximum": 2**64 - 1}, [0, 2**64 - 1], [-1]),
 }
 
@@ -115,14 +149,14 @@ def test_an_answer_is_held_to_its_schema(case):
 
 @pytest.mark.parametrize(
     ("least", "most"),
-    [(0, 0), (2, 5), (0, 32), (0, 33), (1, 100), (60, 70), (300, 300), (150, 2000), (70, None)],
+    [(0, 0), (2, 5), (0, 128), (0, 129), (1, 100), (60, 70), (300, 300), (150, 2000), (70, None)],
 )
 def test_a_length_is_counted_in_characters_at_any_size(least, most):
     rng = random.Random(0)
     ceiling = {} if most is None else {"maxLength": most}
     matches = matcher_of(STRING | {"minLength": least} | ceiling)
-    edges = (least, (most or 500) - 32, most or 500)
-    for length in {*range(104), *(edge + step for edge in edges for step in (-1, 0, 1))}:
+    edges = (least, (most or 500) - 128, most or 500)
+    for length in {*range(104), *(abs(edge + step) for edge in edges for step in (-1, 0, 1))}:
         value = "".join(rng.choices('a é"\\\n🌊', k=length))
         fits = least <= len(value) and (most is None or len(value) <= most)
         assert matches(json.dumps(value, ensure_ascii=length % 2 == 0)) == fits, length
@@ -143,6 +177,8 @@ def test_keys_keep_their_order_and_whitespace_its_bound():
         ("duration", "P1DT2H"),
         ("uuid", "123e4567-e89b-12d3-a456-426614174000"),
         ("email", "a.b+c@x-y.example"),
+        ("email", '"a b"@[192.0.2.1]'),
+        ("json-pointer", "/a~1b/0"),
         ("ipv4", "192.0.2.255"),
         ("ipv6", "2001:db8::1"),
         ("uri", "https://example.com/a?b=%20#c"),
@@ -154,14 +190,16 @@ def test_a_format_holds_beside_a_length(name, text):
     assert not matches(json.dumps({"a": "a", "b": "not one"}))
 
 
-@pytest.mark.parametrize("limit", [{"minLength": 9, "maxLength": 45}, {"minLength": 20}])
+@pytest.mark.parametrize(
+    "limit", [{"minLength": 9, "maxLength": 45}, {"minLength": 20}, {"maxLength": 156}]
+)
 def test_the_mask_of_a_counted_string_allows_exactly_the_tokens_that_fit(limit):
     schema = taking(STRING | limit)
     grammar = Grammar("smollm2", chat(answer=answer("json_schema", schema)))
     tokens = grammar.vocabulary.table.tokens
     # Those that the shortcuts must not decide wrongly: long, closing, escaping or not ASCII.
     odd = [n for n, t in enumerate(tokens) if len(t) > 20 or b'"' in t or b"\\" in t or n % 97 == 0]
-    for written in (0, 7, 12, 13, 44):
+    for written in (0, 7, 27, 28, 29, 44):
         matcher = grammar.after(grammar.vocabulary.encode_text('{"value": "' + "a" * written))
         allowed = grammar.allowed(matcher)
         for token_id in odd:

@@ -1,7 +1,5 @@
 """A client's own constraint."""
 
-import json
-
 import pytest
 
 from guiderail.errors import RequestError
@@ -70,10 +68,20 @@ def test_a_plain_prompt_gets_the_constraint_alone():
     assert plain_constraint(answer("regex", "a+")).syntax == "regex"
     assert plain_constraint(answer("ebnf", 'root ::= "a"')).spec == 'root ::= "a"'
     constraint = plain_constraint(answer("json_schema", PAIR))
-    node = json.loads(constraint.spec)["format"]
-    assert (constraint.type, constraint.syntax) == ("json_schema", "structural_tag")
-    assert list(node["json_schema"]["properties"]) == ["z", "a"]
-    assert 0 < node["max_whitespace_cnt"] <= 64
+    assert (constraint.type, constraint.syntax) == ("json_schema", "ebnf")
+
+
+def test_only_a_cheap_schema_may_skip_the_grammar_service():
+    counted = answer("json_schema", {"type": "string", "maxLength": 100})
+    assert plain_constraint(answer("json_schema", PAIR)).is_cheap(timeout_s=30)
+    assert not plain_constraint(counted).is_cheap(timeout_s=30)
+
+
+def test_a_structural_tag_may_free_the_order_of_keys():
+    node = {"type": "json_schema", "json_schema": PAIR, "any_order": True}
+    grammar = Grammar("smollm2", chat(answer=tag(node)))
+    assert grammar.accepts('{"a": 2, "z": 1}')
+    assert not grammar.accepts('{"a": 2}')
 
 
 def deep(levels):
@@ -87,14 +95,14 @@ TOKEN = {"type": "token", "token": 5}
 REFUSED = {
     "not JSON": (answer("json_schema", "{"), "not JSON"),
     "NaN": (answer("json_schema", '{"const": NaN}'), "not JSON"),
-    "overflow": (answer("json_schema", '{"const": 1e999}'), "too large"),
+    "overflow": (answer("json_schema", '{"const": 1e999}'), "no value fits"),
     "endless nesting": (answer("json_schema", "[" * 100_000), "too deeply"),
     "no schema": (answer("json_schema", {"type": "text"}), "no valid schema"),
     "broken reference": (answer("json_schema", {"$ref": "#/$defs/no"}), "names nothing"),
     "remote reference": (answer("json_schema", {"$ref": "urn:example:other"}), "names nothing"),
     "nothing fits": (answer("json_schema", {"allOf": [INTEGER, PAIR]}), "no value fits"),
-    "too large": (answer("json_schema", {"allOf": [{"enum": [0] * 60_000}]}), "too large"),
-    "surrogate": (answer("json_schema", {"const": "\ud800"}), "surrogate"),
+    "too large": (answer("json_schema", {"allOf": [{"enum": ["a" * 5_000_000]}]}), "too large"),
+    "surrogate": (tag({"type": "const_string", "value": "\ud800"}), "surrogate"),
     "NUL": (answer("regex", "a\0b"), "NUL"),
     "server's type": (answer("full_assistant_ebnf", 'root ::= "a"'), "only the server"),
     "Token": (answer("ebnf", 'root ::= "\\"" [\\]"] Token (5) "#"'), "not tokens"),

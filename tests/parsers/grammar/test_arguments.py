@@ -77,6 +77,12 @@ STRICT_VALUES = {
     "minimum": ({"minLength": 3}, ["the", "<b>", "<a_b> |" * 9], ["", "an"]),
     "pattern": ({"pattern": r"^\d{2}-[a-f]+$"}, ["12-ab"], ["1-ab", "12-", "12-abg"]),
     "pattern and length": ({"pattern": "^[0-9]+$", "maxLength": 3}, ["123"], ["1234", "a"]),
+    "counted": ({"maxLength": 50}, ["<a_b> |</b>" * 4, "é" * 50], ["a" * 51, "</a" * 17]),
+    "long minimum": ({"minLength": 20}, ["a" * 20], ["a" * 19]),
+    "wide pattern": ({"pattern": "^[^/]+$"}, ["<a_b> |.txt"], ["", "a/b"]),
+    "search": ({"pattern": r"\d{2}"}, ["<a> 12 b"], ["1 2"]),
+    "lookahead": ({"pattern": r"^(?!\.$)\d*\.?\d*$"}, ["12.50", ".5"], [".", "twelve"]),
+    "any pattern and length": ({"pattern": "^a.*b$", "maxLength": 4}, ["a<>b"], ["acccb", "ab."]),
     "prefix": ({"pattern": "^https?://"}, ["http://a/b_c?d"], ["ftp://a"]),
 }
 
@@ -101,7 +107,7 @@ def test_a_value_is_held_to_its_schema(name, case):
     ("name", "plain"), [*((name, False) for name in FORMATS), ("glm", True), ("k3", True)]
 )
 @pytest.mark.parametrize("case", STRICT_VALUES)
-def test_strict_adds_patterns_and_short_lengths(name, plain, case):
+def test_strict_adds_patterns_and_lengths(name, plain, case):
     schema, valid, invalid = STRICT_VALUES[case]
     parameters = taking(STRING | schema)
     check_values(name, parameters, valid, invalid, plain_controls=plain)
@@ -110,7 +116,7 @@ def test_strict_adds_patterns_and_short_lengths(name, plain, case):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
-    "schema", [{"maxLength": 280}, {"pattern": "^(?!a)"}, {"pattern": "^.{1,500}$"}]
+    "schema", [{"maxLength": 280}, {"pattern": r"^(a)\1|."}, {"pattern": "^.{1,5000}$"}]
 )
 def test_a_costly_limit_opens_that_value_alone(name, schema):
     parameters = {"properties": {"text": STRING | schema, "count": INTEGER}}
@@ -130,11 +136,16 @@ def test_arguments_come_in_any_order_and_required_ones_once(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_required_arguments_too_many_to_track_keep_their_freedom(name):
+def test_required_arguments_are_all_needed_however_many(name):
     keys = [f"k{number}" for number in range(40)]
     grammar = Grammar(name, chat(tool({"properties": {}, "required": keys})))
     assert grammar.accepts_call(dict.fromkeys(reversed(keys), 1))
-    assert not grammar.accepts_call(dict.fromkeys(keys[1:], 1))
+    assert grammar.accepts_call(dict.fromkeys(keys[1::2] + keys[::2], 1))
+    for missing in (0, 20, 39):
+        rest = [(key, 1) for key in keys[:missing] + keys[missing + 1 :]]
+        assert not grammar.accepts_call(rest)
+        assert not grammar.accepts_call(rest[::-1])
+    assert not grammar.accepts_call([(key, 1) for key in [*keys[:-1], keys[0]]])
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -4,10 +4,10 @@ import json
 from unittest import mock
 
 import pytest
+import xgrammar
 
-from guiderail.parsers.answer import plain_constraint
 from guiderail.parsers.schema.validation import call_misfit
-from tests.support.grammars import Grammar, answer, chat, family, taking, tool
+from tests.support.grammars import Grammar, answer, call_text, chat, family, taking, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
@@ -26,9 +26,9 @@ def listing(keys, **more):
 
 # A limit, and for a size: parameters of that size, with arguments that do not fit them.
 LIMITS = {
-    "required keys": (
+    "required keys that cannot stand in for another": (
         6,
-        lambda n: (listing(names(n), required=names(n)), [(k, 1) for k in names(n - 1)]),
+        lambda n: (listing(names(n), required=names(n)), [(k, 1) for k in ["k1", *names(n)[1:]]]),
     ),
     "keys that cannot repeat": (3, lambda n: (listing(names(n)), [("k0", 1), ("k0", 2)])),
     "a guarded key": (
@@ -37,8 +37,11 @@ LIMITS = {
     ),
     "properties": (256, lambda n: (listing(names(n)), {"k0": "x"})),
     "characters of keys": (10_000, lambda n: (listing(["a", "k" * (n - 1)]), {"a": "x"})),
-    "string length": (32, lambda n: one(STRING | {"maxLength": n}, "a" * (n + 1))),
-    "narrow count": (128, lambda n: one(STRING | {"pattern": f"^[ab]{{1,{n}}}$"}, "a" * (n + 1))),
+    "string length": (128, lambda n: one(STRING | {"maxLength": n}, "a" * (n + 1))),
+    "states of a pattern": (
+        997,
+        lambda n: one(STRING | {"pattern": f"^-[ab]{{1,{n}}}$"}, "-" + "a" * (n + 1)),
+    ),
     "pattern length": (1000, lambda n: one(STRING | {"pattern": f"^a(?#{'x' * (n - 7)})$"}, "b")),
     "digits of a bound": (15, lambda n: one(INTEGER | {"maximum": 10**n - 1}, 10**n)),
     "items": (
@@ -63,16 +66,29 @@ def test_a_schema_holds_up_to_a_limit_and_is_opened_past_it(case):
         assert grammar.accepts_call(misfit) == (size > limit)
 
 
-@pytest.mark.parametrize(("least", "accepted"), [(12, False), (13, True)])
-def test_an_unquoted_string_is_counted_up_to_a_short_minimum(least, accepted):
+@pytest.mark.parametrize(("least", "accepted"), [(128, False), (129, True)])
+def test_an_unquoted_string_is_counted_up_to_a_limit(least, accepted):
     grammar = Grammar("glm", chat(tool(taking(STRING | {"minLength": least}), strict=True)))
-    assert grammar.accepts_call({"value": "short"}) == accepted
+    assert grammar.accepts_call({"value": "a" * (least - 1)}) == accepted
 
 
 def test_a_turn_counts_only_so_many_characters_of_strings():
-    limited = {f"k{n}": STRING | {"pattern": f"^[^{n}]{{0,32}}$"} for n in range(9)}
-    turn = chat(tool({"properties": limited}, strict=True))
-    assert family("smollm2").constraint(turn, "full").spec.count("{0,32}") == 4
+    def limited(name, signs):
+        properties = {sign: STRING | {"pattern": f"^[^{sign}]{{0,16}}$"} for sign in signs}
+        return tool({"properties": properties}, name, strict=True)
+
+    def counted(*tools):
+        spec = family("smollm2").constraint(chat(*tools), "full").spec
+        compiled = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([])).compile_grammar(spec)
+        calls = (
+            call_text("chatml", one.name, [(sign, "a" * 17)])
+            for one in tools
+            for sign in json.loads(one.declaration)["function"]["parameters"]["properties"]
+        )
+        return sum(not xgrammar.GrammarMatcher(compiled).accept_string(call) for call in calls)
+
+    assert counted(limited("f", "0123")) == 2
+    assert counted(*(limited(f"f{sign}", sign) for sign in "0123456789#%")) == 8
 
 
 def test_tools_past_the_work_of_a_turn_keep_only_their_form():
@@ -85,7 +101,8 @@ def test_tools_past_the_work_of_a_turn_keep_only_their_form():
 def test_a_structural_tag_gets_no_longer_whitespace_than_the_limit():
     node = {"type": "json_schema", "json_schema": {"type": "object"}, "max_whitespace_cnt": 65}
     tag = answer("structural_tag", {"type": "structural_tag", "format": node})
-    assert json.loads(plain_constraint(tag).spec)["format"]["max_whitespace_cnt"] == 64
+    grammar = Grammar("smollm2", chat(answer=tag))
+    assert [grammar.accepts("{" + " " * count + "}") for count in (64, 65)] == [True, False]
 
 
 @pytest.mark.parametrize(("count", "is_checked"), [(50, True), (200, False)])

@@ -55,9 +55,9 @@ def test_a_range_admits_exactly_its_numbers():
             text = f"{value:f}"
             fits = all(COMPARISONS[keyword](value, bound) for keyword, bound in bounds.items())
             assert matches(text) == (fits and (kind == "number" or "." not in text)), (schema, text)
-        for text in ("1e-07", "-2.5e-3", "9e30", "-1e0", "1e0"):
+        for text in ("1e-07", "-2.5e-3", "9e30", "-1e0", "1e0", "1.5E+2"):
             fits = all(COMPARISONS[key](Decimal(text), bound) for key, bound in bounds.items())
-            assert fits or not matches(text), (schema, text)
+            assert matches(text) == (fits and kind == "number"), (schema, text)
         assert not any(map(matches, ["", "-", "01", "1.", ".5", "1e"]))
 
 

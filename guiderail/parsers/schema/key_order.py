@@ -1,0 +1,189 @@
+"""Rules for a whole object from those of its members, in any order or in the schema's."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from guiderail.parsers.ebnf import Rules
+from guiderail.parsers.schema.object_syntax import ObjectSyntax
+from guiderail.parsers.schema.shape import Counts
+
+# Remembering which of n members were written takes 2**n rules.
+MAX_TRACKED_REQUIRED = 6
+_MAX_TRACKED_WITH_OPTIONAL = 3
+_MAX_COUNTING_RULES = 600
+
+Others = str | Sequence[str] | None
+"""The members that may come any number of times."""
+
+
+class _Extras(NamedTuple):
+    """Counts the members that are not required."""
+
+    least: int
+    most: int | None
+
+    @classmethod
+    def within(cls, counts: Counts, required: int, rules_a_count: int) -> "_Extras":
+        highest = max(_MAX_COUNTING_RULES // rules_a_count - 1, 1)
+        least, most = counts
+        most = None if most is None or most - required > highest else most - required
+        return cls(min(max(least - required, 0), highest), most)
+
+    def descending(self) -> range:
+        return range(self.least if self.most is None else self.most, -1, -1)
+
+    def after(self, count: int) -> int | None:
+        """With one more; None if there is no room."""
+        if self.most is None:
+            return min(count + 1, self.least)
+        return count + 1 if count < self.most else None
+
+
+class _Subsets:
+    """A state is the set of members that were written. The required ones come first."""
+
+    def __init__(self, members: list[str], required: int) -> None:
+        self._members = members
+        self._required = required
+        self.states = 1 << len(members)
+
+    def moves(self, state: int) -> Iterator[tuple[str, int, bool]]:
+        """A member, the next state, and whether the member is required."""
+        for index, member in enumerate(self._members):
+            if not state >> index & 1:
+                yield member, state | 1 << index, index < self._required
+
+    def unwritten(self, state: int) -> list[str]:
+        return [member for member, *_ in self.moves(state)]
+
+    def is_complete(self, state: int) -> bool:
+        return all(state >> index & 1 for index in range(self._required))
+
+
+class _Tally:
+    """For more required members: a state is twice their count, plus one if they left their order.
+
+    In order, each comes once. Out of order, only a repeated key can stand in for a missing one.
+    """
+
+    def __init__(self, rules: Rules, members: list[str]) -> None:
+        self._members = members
+        self.states = 2 * len(members) + 2
+        self._from = [members[-1]]
+        for member in reversed(members[:-1]):
+            self._from.insert(0, rules.choice([member, self._from[0]]))
+
+    def moves(self, state: int) -> Iterator[tuple[str, int, bool]]:
+        count, is_mixed = divmod(state, 2)
+        if is_mixed:
+            yield self._from[0], min(state + 2, self.states - 1), True
+            return
+        if count < len(self._members):
+            yield self._members[count], state + 2, True
+        if count + 1 < len(self._members):
+            yield self._from[count + 1], state + 3, True
+
+    def unwritten(self, state: int) -> list[str]:
+        return self._members
+
+    def is_complete(self, state: int) -> bool:
+        return state // 2 == len(self._members)
+
+
+def any_order(
+    rules: Rules,
+    syntax: ObjectSyntax,
+    required: list[str],
+    optional: list[str],
+    other: Others,
+    counts: Counts = (0, None),
+) -> str:
+    """From an expression for each member. There must be members enough for `counts`."""
+    few = len(required) + len(optional) <= _MAX_TRACKED_WITH_OPTIONAL
+    free = [*([] if few else optional), *_listed(other)]
+    progress = (
+        _Subsets(required + optional if few else required, len(required))
+        if len(required) <= MAX_TRACKED_REQUIRED
+        else _Tally(rules, required)
+    )
+    extras = _Extras.within(counts, len(required), progress.states)
+    any_free = [rules.choice(free)] if free else []
+    exits = {member: syntax.left_open(member) for member in (*required, *optional, *free)}
+    free_exits = [rules.choice(found)] if (found := [*filter(None, map(exits.get, free))]) else []
+    after: dict[tuple[int, int], str] = {}
+
+    def options(state: int, count: int, lead: str, end: str) -> str:
+        choices = []
+        for member, then, is_required in [
+            *progress.moves(state),
+            *((m, state, False) for m in any_free),
+        ]:
+            if (counted := count if is_required else extras.after(count)) is not None:
+                choices.append(f"{lead} {member} {after[then, counted]}")
+        if leaving := [*filter(None, map(exits.get, progress.unwritten(state))), *free_exits]:
+            choices.append(f"{lead} {rules.choice(leaving)}")
+        # Where no member is left to write, the count is one that this state never has.
+        may_end = not choices or (progress.is_complete(state) and count >= extras.least)
+        return " | ".join([*choices, end] if may_end else choices)
+
+    def body(state: int, count: int, itself: str) -> str:
+        after[state, count] = itself
+        return options(state, count, syntax.later, syntax.close)
+
+    for state in reversed(range(progress.states)):
+        for count in extras.descending():
+            after[state, count] = rules.recursive(partial(body, state, count))
+    if (syntax.first, syntax.empty) == (syntax.later, syntax.close):
+        return after[0, 0]
+    return rules.add(options(0, 0, syntax.first, syntax.empty))
+
+
+def in_order(
+    rules: Rules,
+    syntax: ObjectSyntax,
+    members: list[tuple[str, bool]],
+    other: Others,
+    counts: Counts = (0, None),
+) -> str:
+    """From each member and whether it is required. The others may come anywhere."""
+    others = [rules.choice(_listed(other))] if other else []
+    extras = _Extras.within(counts, sum(needed for _, needed in members), len(members) + 1)
+    # From the last member back, by the count so far: what may follow a key's opening quote, and
+    # what may follow a value. Both are missing where the count can no longer be met.
+    from_key: dict[int, list[str]] = {count: [] for count in extras.descending()}
+    may_end = True
+
+    def starts(count: int, after_value: dict[int | None, str]) -> list[str]:
+        then = after_value.get(extras.after(count))
+        return from_key[count] + [f"{member} {then}" for member in others if then]
+
+    def after_values() -> dict[int | None, str]:
+        found: dict[int | None, str] = {}
+
+        def body(count: int, itself: str) -> str:
+            options = [f"{syntax.later} {one}" for one in starts(count, found | {count: itself})]
+            return " | ".join([*options, syntax.close] if ends(count) else options)
+
+        for count in extras.descending():
+            if ends(count) or starts(count, found):
+                found[count] = rules.recursive(partial(body, count))
+        return found
+
+    def ends(count: int) -> bool:
+        return may_end and count >= extras.least
+
+    after_value = after_values()
+    for member, needed in reversed(members):
+        for count, later in from_key.items():
+            then = after_value.get(count if needed else extras.after(count))
+            options = ([f"{member} {then}"] if then else []) + ([] if needed else later)
+            from_key[count] = [rules.choice(options)] if options else []
+        may_end = may_end and not needed
+        after_value = after_values()
+    options = [f"{syntax.first} {start}" for start in starts(0, after_value)]
+    return rules.add(" | ".join([*options, syntax.empty] if ends(0) else options))
+
+
+def _listed(other: Others) -> list[str]:
+    return [other] if isinstance(other, str) else list(other or ())
