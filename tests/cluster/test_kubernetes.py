@@ -17,7 +17,7 @@ from tests.support.cluster import write_config
 from tests.support.shared import shared_path
 
 ROOT = Path(__file__).parents[2]
-OVERLAYS = ["cpu-trial", "glm-4.7", "glm-and-k3", "kimi-k3-multi-node"]
+OVERLAYS = ["cpu-trial", "glm-4.7", "glm-4.7-prefill", "glm-and-k3", "kimi-k3-multi-node"]
 each_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
 
 
@@ -140,7 +140,12 @@ def test_every_ray_pod_is_set_up_alike(overlay):
         environment = {entry["name"]: entry.get("value") for entry in container["env"]}
         assert SERVE_ENVIRONMENT.items() <= environment.items()
         assert container["image"].startswith("registry.example.com/guiderail:")
-        assert list(values_of("mountPath", container)) == ["/models", "/dev/shm"]
+        has_tiers = "prefill" in overlay and pod["metadata"]["labels"][ROLE_LABEL] == "engine"
+        assert list(values_of("mountPath", container)) == [
+            "/models",
+            "/dev/shm",
+            *["/kv"] * has_tiers,
+        ]
         assert selected["key"] in pod["metadata"]["labels"]
 
 
@@ -155,7 +160,12 @@ def test_a_stream_outlasts_no_pod(overlay):
 
 @pytest.mark.parametrize(
     ("overlay", "shapes"),
-    [("glm-4.7", [(1, 4)]), ("glm-and-k3", [(1, 4), (1, 8)]), ("kimi-k3-multi-node", [(2, 8)])],
+    [
+        ("glm-4.7", [(1, 4)]),
+        ("glm-4.7-prefill", [(1, 4), (1, 4)]),
+        ("glm-and-k3", [(1, 4), (1, 8)]),
+        ("kimi-k3-multi-node", [(2, 8)]),
+    ],
 )
 def test_a_gpu_group_holds_exactly_its_models_replicas(overlay, shapes):
     engines = [d for d in deployments(overlay) if d["name"] == "Engine"]

@@ -1,0 +1,789 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: guiderail
+spec:
+  excludeHeadPodFromServeSvc: true
+  upgradeStrategy:
+    type: NewCluster
+  rayClusterDeletionDelaySeconds: 1800
+  serveConfigV2: |
+    proxy_location: EveryNode
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    applications:
+    - name: guiderail
+      route_prefix: /
+      import_path: guiderail.cluster.manifests.applications:front
+      deployments:
+      - name: Ingress
+        user_config:
+          models:
+            glm-4.7:
+              source: zai-org/GLM-4.7-FP8
+              family: glm47
+              tensor_parallel: 4
+              speculative:
+                method: mtp
+                num_speculative_tokens: 1
+              grammar_drafts: true
+              kv_tiers:
+                host_memory_gb: 200.0
+                directory: /kv
+                directory_gb: 4000.0
+              engine:
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
+                override_generation_config:
+                  top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
+              replicas:
+                min: 2
+                max: 8
+                target_requests: 4
+              max_queued: 32
+              wake_timeout_s: 1800.0
+              rdma:
+                rdma/ib: 1
+              prefill:
+                replicas:
+                  max: 4
+                engine:
+                  max_num_batched_tokens: 16384
+          keys_required: true
+        autoscaling_config:
+          min_replicas: 2
+          max_replicas: 8
+          target_ongoing_requests: 48
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+          look_back_period_s: 12
+        max_ongoing_requests: 100000
+        graceful_shutdown_timeout_s: 1800
+        health_check_period_s: 2
+        ray_actor_options:
+          num_cpus: 1
+          label_selector:
+            guiderail-role: '!engine'
+        logging_config:
+          enable_access_log: false
+      - name: Preprocessor
+        user_config:
+          models:
+            glm-4.7:
+              source: zai-org/GLM-4.7-FP8
+              family: glm47
+              tensor_parallel: 4
+              speculative:
+                method: mtp
+                num_speculative_tokens: 1
+              grammar_drafts: true
+              kv_tiers:
+                host_memory_gb: 200.0
+                directory: /kv
+                directory_gb: 4000.0
+              engine:
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
+                override_generation_config:
+                  top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
+              replicas:
+                min: 2
+                max: 8
+                target_requests: 4
+              max_queued: 32
+              wake_timeout_s: 1800.0
+              rdma:
+                rdma/ib: 1
+              prefill:
+                replicas:
+                  max: 4
+                engine:
+                  max_num_batched_tokens: 16384
+          keys_required: true
+        autoscaling_config:
+          min_replicas: 2
+          max_replicas: 8
+          target_ongoing_requests: 2
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+          look_back_period_s: 12
+        max_ongoing_requests: 100000
+        graceful_shutdown_timeout_s: 1800
+        health_check_period_s: 2
+        ray_actor_options:
+          num_cpus: 1
+          label_selector:
+            guiderail-role: '!engine'
+        logging_config:
+          enable_access_log: false
+      - name: GrammarService
+        user_config:
+          models:
+            glm-4.7:
+              source: zai-org/GLM-4.7-FP8
+              family: glm47
+              tensor_parallel: 4
+              speculative:
+                method: mtp
+                num_speculative_tokens: 1
+              grammar_drafts: true
+              kv_tiers:
+                host_memory_gb: 200.0
+                directory: /kv
+                directory_gb: 4000.0
+              engine:
+                gpu_memory_utilization: 0.95
+                max_model_len: 202752
+                max_num_seqs: 8
+                override_generation_config:
+                  top_p: 0.95
+              chat_template_kwargs:
+                clear_thinking: false
+              replicas:
+                min: 2
+                max: 8
+                target_requests: 4
+              max_queued: 32
+              wake_timeout_s: 1800.0
+              rdma:
+                rdma/ib: 1
+              prefill:
+                replicas:
+                  max: 4
+                engine:
+                  max_num_batched_tokens: 16384
+          keys_required: true
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 1
+          target_ongoing_requests: 4
+          upscale_delay_s: 10
+          downscale_delay_s: 300
+          look_back_period_s: 12
+        max_ongoing_requests: 100000
+        graceful_shutdown_timeout_s: 1800
+        health_check_period_s: 2
+        ray_actor_options:
+          num_cpus: 1
+          label_selector:
+            guiderail-role: '!engine'
+        logging_config:
+          enable_access_log: false
+    - name: model-glm-4.7
+      route_prefix: null
+      import_path: guiderail.cluster.manifests.applications:engine_pool
+      args:
+        model: glm-4.7
+        settings:
+          source: zai-org/GLM-4.7-FP8
+          family: glm47
+          tensor_parallel: 4
+          speculative:
+            method: mtp
+            num_speculative_tokens: 1
+          grammar_drafts: true
+          kv_tiers:
+            host_memory_gb: 200.0
+            directory: /kv
+            directory_gb: 4000.0
+          engine:
+            gpu_memory_utilization: 0.95
+            max_model_len: 202752
+            max_num_seqs: 8
+            override_generation_config:
+              top_p: 0.95
+          handoff:
+            role: decode
+            lease_s: 30
+            pairing: 40993f7df6b2a449
+        device: gpu
+        redis_url: null
+        warm_keys: 64
+      deployments:
+      - name: Engine
+        user_config:
+          max_queued: 32
+        autoscaling_config:
+          min_replicas: 2
+          max_replicas: 8
+          target_ongoing_requests: 4
+          upscale_delay_s: 15
+          downscale_delay_s: 900
+          look_back_period_s: 12
+          policy:
+            policy_function: guiderail.deployments.pressure:replicas_needed
+        max_ongoing_requests: 100040
+        max_queued_requests: 640
+        request_router_config:
+          request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
+          request_routing_stats_period_s: 0.5
+        graceful_shutdown_timeout_s: 1800
+        health_check_period_s: 1
+        logging_config:
+          enable_access_log: false
+        ray_actor_options:
+          num_cpus: 4
+          num_gpus: 4
+        placement_group_bundles:
+        - CPU: 4
+          GPU: 4
+        placement_group_strategy: STRICT_PACK
+      - name: Pool
+        autoscaling_config:
+          min_replicas: 0
+          initial_replicas: 0
+          max_replicas: 1
+        ray_actor_options:
+          num_cpus: 0
+    - name: prefill-glm-4.7
+      route_prefix: null
+      import_path: guiderail.cluster.manifests.applications:engine_pool
+      args:
+        model: glm-4.7 prefill
+        settings:
+          source: zai-org/GLM-4.7-FP8
+          family: glm47
+          tensor_parallel: 4
+          speculative:
+            method: mtp
+            num_speculative_tokens: 1
+          grammar_drafts: true
+          kv_tiers:
+            host_memory_gb: 200.0
+            directory: /kv
+            directory_gb: 4000.0
+          engine:
+            gpu_memory_utilization: 0.95
+            max_model_len: 202752
+            max_num_seqs: 4
+            override_generation_config:
+              top_p: 0.95
+            max_num_batched_tokens: 16384
+          handoff:
+            role: prefill
+            lease_s: 30
+            pairing: 40993f7df6b2a449
+        device: gpu
+        redis_url: null
+        warm_keys: 0
+      deployments:
+      - name: Engine
+        user_config:
+          max_queued: 4
+        autoscaling_config:
+          min_replicas: 1
+          max_replicas: 4
+          target_ongoing_requests: 2
+          upscale_delay_s: 15
+          downscale_delay_s: 900
+          look_back_period_s: 12
+          policy:
+            policy_function: guiderail.deployments.pressure:replicas_needed
+        max_ongoing_requests: 100008
+        max_queued_requests: 64
+        request_router_config:
+          request_router_class: guiderail.deployments.ingress.routing.replica_router.AffinityRouter
+          request_routing_stats_period_s: 0.5
+        graceful_shutdown_timeout_s: 1800
+        health_check_period_s: 1
+        logging_config:
+          enable_access_log: false
+        ray_actor_options:
+          num_cpus: 4
+          num_gpus: 4
+        placement_group_bundles:
+        - CPU: 4
+          GPU: 4
+        placement_group_strategy: STRICT_PACK
+      - name: Pool
+        autoscaling_config:
+          min_replicas: 0
+          initial_replicas: 0
+          max_replicas: 1
+        ray_actor_options:
+          num_cpus: 0
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions:
+      mode: token
+      secretName: guiderail-ray-token
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 300
+    gcsFaultToleranceOptions:
+      redisAddress: guiderail-gcs-redis:6379
+      redisPassword:
+        valueFrom:
+          secretKeyRef:
+            name: guiderail
+            key: gcs-redis-password
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: '0'
+      template:
+        metadata:
+          labels:
+            guiderail-role: head
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+          containers:
+          - name: ray
+            image: guiderail:0.1.0-gpu
+            env:
+            - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
+              value: '1'
+            - name: RAY_SERVE_ENABLE_HA_PROXY
+              value: '1'
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '14400'
+            - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
+              value: '536870912'
+            - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
+              value: '1'
+            - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
+            - name: RAY_process_group_cleanup_enabled
+              value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
+            - name: RAY_USAGE_STATS_ENABLED
+              value: '0'
+            - name: VLLM_NO_USAGE_STATS
+              value: '1'
+            - name: HF_HOME
+              value: /models/.huggingface
+            - name: VLLM_CACHE_ROOT
+              value: /models/.vllm
+            - name: RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES
+              value: '536870912'
+            - name: GUIDERAIL_API_KEYS
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: api-keys
+            - name: GUIDERAIL_REDIS_URL
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: grammar-redis-url
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: hf-token
+                  optional: true
+            ports:
+            - name: serve
+              containerPort: 8000
+            - name: metrics
+              containerPort: 8080
+            - name: gcs-server
+              containerPort: 6379
+            - name: dashboard
+              containerPort: 8265
+            resources:
+              requests:
+                cpu: 2
+                memory: 8Gi
+              limits:
+                memory: 8Gi
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+            volumeMounts:
+            - name: models
+              mountPath: /models
+            - name: shared-memory
+              mountPath: /dev/shm
+          volumes:
+          - name: models
+            persistentVolumeClaim:
+              claimName: guiderail-models
+          - name: shared-memory
+            emptyDir:
+              medium: Memory
+              sizeLimit: 1Gi
+    workerGroupSpecs:
+    - groupName: front
+      minReplicas: 2
+      maxReplicas: 6
+      rayStartParams:
+        num-cpus: '4'
+      template:
+        metadata:
+          labels:
+            guiderail-role: front
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+          containers:
+          - name: ray
+            image: guiderail:0.1.0-gpu
+            env:
+            - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
+              value: '1'
+            - name: RAY_SERVE_ENABLE_HA_PROXY
+              value: '1'
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '14400'
+            - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
+              value: '536870912'
+            - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
+              value: '1'
+            - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
+            - name: RAY_process_group_cleanup_enabled
+              value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
+            - name: RAY_USAGE_STATS_ENABLED
+              value: '0'
+            - name: VLLM_NO_USAGE_STATS
+              value: '1'
+            - name: HF_HOME
+              value: /models/.huggingface
+            - name: VLLM_CACHE_ROOT
+              value: /models/.vllm
+            - name: RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES
+              value: '536870912'
+            - name: GUIDERAIL_API_KEYS
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: api-keys
+            - name: GUIDERAIL_REDIS_URL
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: grammar-redis-url
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: hf-token
+                  optional: true
+            ports:
+            - name: serve
+              containerPort: 8000
+            - name: metrics
+              containerPort: 8080
+            resources:
+              requests:
+                cpu: 4
+                memory: 16Gi
+              limits:
+                memory: 16Gi
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+            volumeMounts:
+            - name: models
+              mountPath: /models
+            - name: shared-memory
+              mountPath: /dev/shm
+            readinessProbe:
+              httpGet:
+                path: /live
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
+            lifecycle:
+              preStop:
+                exec:
+                  command:
+                  - bash
+                  - -c
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+          volumes:
+          - name: models
+            persistentVolumeClaim:
+              claimName: guiderail-models
+          - name: shared-memory
+            emptyDir:
+              medium: Memory
+              sizeLimit: 1Gi
+          terminationGracePeriodSeconds: 1860
+    - numOfHosts: 1
+      labels:
+        guiderail-role: engine
+      groupName: gpu-glm-4-7-0f694744
+      minReplicas: 2
+      maxReplicas: 8
+      rayStartParams:
+        num-cpus: '20'
+      template:
+        metadata:
+          labels:
+            guiderail-role: engine
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+          containers:
+          - name: ray
+            image: guiderail:0.1.0-gpu
+            env:
+            - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
+              value: '1'
+            - name: RAY_SERVE_ENABLE_HA_PROXY
+              value: '1'
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '14400'
+            - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
+              value: '536870912'
+            - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
+              value: '1'
+            - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
+            - name: RAY_process_group_cleanup_enabled
+              value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
+            - name: RAY_USAGE_STATS_ENABLED
+              value: '0'
+            - name: VLLM_NO_USAGE_STATS
+              value: '1'
+            - name: HF_HOME
+              value: /models/.huggingface
+            - name: VLLM_CACHE_ROOT
+              value: /models/.vllm
+            - name: RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES
+              value: '536870912'
+            - name: GUIDERAIL_API_KEYS
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: api-keys
+            - name: GUIDERAIL_REDIS_URL
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: grammar-redis-url
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: hf-token
+                  optional: true
+            ports:
+            - name: serve
+              containerPort: 8000
+            - name: metrics
+              containerPort: 8080
+            resources:
+              requests:
+                cpu: 20
+                memory: 443Gi
+                nvidia.com/gpu: 4
+                rdma/ib: 1
+              limits:
+                memory: 443Gi
+                nvidia.com/gpu: 4
+                rdma/ib: 1
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+                add:
+                - IPC_LOCK
+            volumeMounts:
+            - name: models
+              mountPath: /models
+            - name: shared-memory
+              mountPath: /dev/shm
+            - name: kv
+              mountPath: /kv
+              subPath: kv
+            readinessProbe:
+              httpGet:
+                path: /live
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
+            lifecycle:
+              preStop:
+                exec:
+                  command:
+                  - bash
+                  - -c
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+          volumes:
+          - name: models
+            persistentVolumeClaim:
+              claimName: guiderail-models
+          - name: shared-memory
+            emptyDir:
+              medium: Memory
+              sizeLimit: 203Gi
+          - name: kv
+            persistentVolumeClaim:
+              claimName: guiderail-kv
+          terminationGracePeriodSeconds: 1860
+          tolerations:
+          - key: nvidia.com/gpu
+            operator: Exists
+            effect: NoSchedule
+    - numOfHosts: 1
+      labels:
+        guiderail-role: engine
+      groupName: gpu-glm-4-7-prefill-32d326e8
+      minReplicas: 1
+      maxReplicas: 4
+      rayStartParams:
+        num-cpus: '20'
+      template:
+        metadata:
+          labels:
+            guiderail-role: engine
+        spec:
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+          containers:
+          - name: ray
+            image: guiderail:0.1.0-gpu
+            env:
+            - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
+              value: '1'
+            - name: RAY_SERVE_ENABLE_HA_PROXY
+              value: '1'
+            - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
+              value: '14400'
+            - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
+              value: '536870912'
+            - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
+              value: '1'
+            - name: RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S
+              value: '2'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: guiderail.cluster.manifests.controller_hook.adjust_controller
+            - name: RAY_process_group_cleanup_enabled
+              value: '1'
+            - name: RAY_worker_niceness
+              value: '0'
+            - name: RAY_USAGE_STATS_ENABLED
+              value: '0'
+            - name: VLLM_NO_USAGE_STATS
+              value: '1'
+            - name: HF_HOME
+              value: /models/.huggingface
+            - name: VLLM_CACHE_ROOT
+              value: /models/.vllm
+            - name: RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES
+              value: '536870912'
+            - name: GUIDERAIL_API_KEYS
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: api-keys
+            - name: GUIDERAIL_REDIS_URL
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: grammar-redis-url
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: guiderail
+                  key: hf-token
+                  optional: true
+            ports:
+            - name: serve
+              containerPort: 8000
+            - name: metrics
+              containerPort: 8080
+            resources:
+              requests:
+                cpu: 20
+                memory: 443Gi
+                nvidia.com/gpu: 4
+                rdma/ib: 1
+              limits:
+                memory: 443Gi
+                nvidia.com/gpu: 4
+                rdma/ib: 1
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+                add:
+                - IPC_LOCK
+            volumeMounts:
+            - name: models
+              mountPath: /models
+            - name: shared-memory
+              mountPath: /dev/shm
+            - name: kv
+              mountPath: /kv
+              subPath: kv
+            readinessProbe:
+              httpGet:
+                path: /live
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
+            lifecycle:
+              preStop:
+                exec:
+                  command:
+                  - bash
+                  - -c
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+          volumes:
+          - name: models
+            persistentVolumeClaim:
+              claimName: guiderail-models
+          - name: shared-memory
+            emptyDir:
+              medium: Memory
+              sizeLimit: 203Gi
+          - name: kv
+            persistentVolumeClaim:
+              claimName: guiderail-kv
+          terminationGracePeriodSeconds: 1860
+          tolerations:
+          - key: nvidia.com/gpu
+            operator: Exists
+            effect: NoSchedule
