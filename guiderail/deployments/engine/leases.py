@@ -27,7 +27,8 @@ class LeaseReader:
         if (name := params["remote_request_id"]) in self._used:
             return None
         self._used[name] = now + lease.lasts_s
-        return params | {READ_BY: request.read_by}
+        # Or the read would wait until the tiers had fetched what they have of the same prompt.
+        return params | {READ_BY: request.read_by, "max_load_tokens": 0}
 
 
 def tokens_crc(request: EngineRequest) -> int:
