@@ -7,7 +7,7 @@ import pytest
 
 from guiderail.deployments.ingress.routing.view import Outline
 from guiderail.deployments.settings import prefill_pool
-from tests.support.scripted_pools import LOAD_S, World, simulated
+from tests.support.scripted_pools import LOAD_S, World, now, simulated
 
 LEAST, TIMEOUT_S, ALONE_S = 1000, 20, 3
 _conversations = itertools.count()
@@ -140,6 +140,18 @@ async def test_a_long_turn_wakes_an_empty_pool_and_does_not_wait_for_it():
     seen = await world.ingress.ask(prompt=cold())
     assert outcomes(seen) == ["unavailable"] and seen.seconds < ALONE_S
     assert world.ingress.woken == {prefill_pool("a")}
+
+
+@pytest.mark.parametrize("reports", [True, False])
+@simulated
+async def test_a_turn_waits_a_moment_for_a_new_decoders_first_report(reports):
+    world = await world_of(decoders=0)
+    stream = world.ingress.start(prompt=cold())
+    await asyncio.sleep(1)
+    world.pool.pushes = reports
+    world.ingress.views["a"].update({world.pool.add().name: None}, now())
+    seen = await stream
+    assert outcomes(seen) == ["leased"] * reports and seen.seconds < ALONE_S + 4
 
 
 @simulated

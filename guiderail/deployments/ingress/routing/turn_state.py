@@ -19,6 +19,7 @@ from guiderail.errors import ENGINES_LOST, RequestError
 MOST_RESUMES = 3
 # Time for an ingress and its preprocessors to hear of a model's new files.
 _STALE_S = 1.0
+_FIRST_REPORT_S = 2.0
 
 
 class Prepare(NamedTuple):
@@ -102,6 +103,7 @@ class TurnState:
     _declined: dict[str, str] = field(default_factory=dict)
     _stale_until: dict[str, float] = field(default_factory=dict)
     _deadline: float = math.inf
+    _report_due: float = math.inf
 
     def next(self, now: float) -> Prepare | Prefill | WakePrefillers | Send | Wait:
         course = self.course
@@ -192,11 +194,14 @@ class TurnState:
             was_draining = replica.name not in course.pool.replicas and replica.serving_since
             course.suspect |= not was_draining
 
-    def _before(self, send: Send, need: Need) -> Prefill | WakePrefillers | None:
+    def _before(self, send: Send, need: Need) -> Prefill | WakePrefillers | Wait | None:
         """A turn that may crash engines is kept from the prefillers too."""
         course = self.course
         if course.model not in course.prefillers or course.suspect or self.on_trial:
             return None
+        if send.replica.report is None:  # It has just started, and a lease needs its clock.
+            self._report_due = min(self._report_due, need.now + _FIRST_REPORT_S)
+            return Wait(self._report_due - need.now) if need.now < self._report_due else None
         model, prefillers = course.settings.models[course.model], course.prefillers[course.model]
         written = self.losses[-1][1] if self.losses else 0
         return self.handover.next(model, prefillers, send.replica, need, written)
