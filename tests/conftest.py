@@ -11,7 +11,7 @@ TESTS = Path(__file__).parent
 
 # The helpers through which tests start Ray or vLLM. They count for every test of a file that names
 # one, and for every test that takes a fixture from such a file.
-STARTERS = re.compile(r"\b(running_cluster|launched|running_engine|placement_probe)\b")
+STARTERS = re.compile(r"\b(running_cluster|launched|running_engine\w*|placement_probe)\b")
 # A new process, or vLLM in this one, takes seconds to import. These count in a test's own code and
 # in that of its fixtures.
 COSTLY_NAMES = {"subprocess", "create_subprocess_exec", "Workers", "engine_environment"}
