@@ -30,6 +30,12 @@ LENGTHY_FILES = {
     "test_request_masks",
     "test_engine_sampling",
     "test_names",
+    "test_directory",
+    "test_bounded_matcher",
+    "test_grammar_drafts",
+    "test_arguments",
+    "test_custom_inputs",
+    "test_sdk_fields",
 }
 
 
