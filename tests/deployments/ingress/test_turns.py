@@ -143,6 +143,28 @@ async def test_a_burst_is_refused_before_it_is_tokenized():
 
 
 @simulated
+async def test_a_refusal_does_not_wait_for_the_rest_of_its_burst():
+    world, begun = await World.of({"a": 2}), []
+
+    async def ask(place):
+        begun.append(place)
+        return (await world.ingress.ask()).error, begun[-1]
+
+    answers = await asyncio.gather(*map(ask, range(30)))
+    assert answers[12:] == [("overloaded", place) for place in range(12, 30)]
+
+
+@simulated
+async def test_a_request_that_leaves_before_its_turn_starts_gives_its_place_back():
+    world = await World.of({"a": 1})
+    request = world.ingress.start()
+    await asyncio.sleep(0)
+    request.cancel()
+    await asyncio.sleep(0.1)
+    assert world.ingress.views["a"].preparing == 0
+
+
+@simulated
 async def test_a_pool_that_another_ingress_filled_is_known_to_be_full():
     world = await World.of({"a": 2}, ingresses=2)
     streams = [world.ingresses[1].start() for _ in range(12)]

@@ -36,7 +36,11 @@ class EngineRun:
         self._unfinished = 0
         self._at_the_door = asyncio.Semaphore()
         self._tasks: list[asyncio.Task[None]] = []
-        self._start(0)
+        try:
+            first.reserve()  # In a task, a refusal would wait until its whole burst was decoded.
+            self._start(0)
+        except RequestError as refusal:
+            self.failure = refusal
 
     @property
     def model(self) -> str:

@@ -78,6 +78,17 @@ class Turn:
             for one in rest
         ]
 
+    def reserve(self) -> None:
+        """Raises for a full pool. Else it holds a place until a task that is made next starts."""
+        self.state.next(time.monotonic())
+        pool = self.state.course.pool
+
+        def release() -> None:
+            pool.preparing -= 1
+
+        pool.preparing += 1
+        asyncio.get_running_loop().call_soon(release)
+
     async def run(self, emit: Emit, on_admitted: Callable[[], None]) -> None:
         while not (self.assignments and self.choice.finished):
             match self.state.next(time.monotonic()):
