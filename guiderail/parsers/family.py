@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from guiderail.grammar_cache.constraint import Constraint
-from guiderail.parsers.checkpoint.chat_template import ChatTemplate, Json, declared_tools
+from guiderail.parsers.checkpoint.chat_template import ChatTemplate, Json
 from guiderail.parsers.checkpoint.files import Checkpoint
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.conversation import Conversation
@@ -97,4 +97,4 @@ class TemplateFamily(Family):
         return Prompt(self._template.encode(rendered), left_out=conversation.left_out)
 
     def _messages_and_tools(self, conversation: Conversation) -> tuple[list[Json], list[Json]]:
-        return self._template.messages(conversation), declared_tools(conversation)
+        return self._template.messages(conversation), self._template.tools(conversation)

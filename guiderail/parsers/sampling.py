@@ -28,3 +28,5 @@ class Sampling(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True)
     """Only requests with the same salt share a prefix cache."""
     prompt_logprobs: int | None = None
     """As `logprobs`, for the tokens of the prompt."""
+    priority: int = 0
+    """As in vLLM, a higher one waits for a lower. No client goes before the usual 0."""

@@ -16,6 +16,7 @@ from guiderail.deployments.grammar_service.deployment import GrammarService
 from guiderail.deployments.preprocessor.deployment import Preprocessor
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.compiler.pool import CompilerPool
+from guiderail.parsers.dialects.tools import custom_tool
 from guiderail.parsers.registry import load_family
 from tests.support.cache_cases import cheap, costly, eventually, regex
 from tests.support.grammars import answer, chat, family, taking, tool
@@ -196,3 +197,29 @@ async def test_a_refused_tool_grammar_falls_back_to_the_native_form(handle, conf
 
     assert (await handle.service.stats())["full_assistant_ebnf"]["refusals"] == 1
     assert prepared.constraint == family("smollm2").constraint(turn, "names")
+
+
+@pytest.mark.parametrize(
+    ("odd", "timeout_s", "unenforced"),
+    [("start: /(?=a)b/", 30, ["odd"]), ("start: /[^a]{1,200}[^b]{1,200}/", 0.2, ["plain", "odd"])],
+    ids=["inexpressible", "too costly"],
+)
+async def test_a_lark_grammar_that_cannot_be_enforced_is_named_and_fails_no_request(
+    handle, config, odd, timeout_s, unenforced
+):
+    config["grammars"] = {"compile_timeout_s": timeout_s}
+    await handle.service.reconfigure(config)
+    preprocessor = Preprocessor(handle)
+    await preprocessor.reconfigure(config)
+    form = {"type": "grammar", "syntax": "lark"}
+    tools = [
+        custom_tool({"name": name, "format": form | {"definition": definition}}, "tools")
+        for name, definition in {"plain": 'start: "zebra"', "odd": odd}.items()
+    ]
+
+    request = messages.encode(messages.PrepareRequest("request", "small", chat(*tools)))
+    prepared = messages.prepare_replies.decode(await preprocessor.prepare(request))
+
+    assert prepared.left_out == tuple(f"grammar:{name}" for name in unenforced)
+    served = [replace(t, input_grammar=None) if t.name in unenforced else t for t in tools]
+    assert prepared.constraint == family("smollm2").constraint(chat(*served), "full")

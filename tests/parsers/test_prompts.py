@@ -27,6 +27,7 @@ from tests.support.model_files import (
     smollm2_files,
     thinking_chatml_files,
 )
+from tests.support.real_glm import real_glm
 from tests.support.replayed_api import PNG
 from tests.support.turns import asking, conversation_of, function, xtml
 
@@ -137,6 +138,23 @@ def test_prompt_and_parser_follow_one_decision_on_thinking(files, on, off):
 
 def test_a_model_without_think_markers_never_thinks():
     assert not family_of(smollm2_files()).thinks(Conversation(HELLO, thinking=True))
+
+
+@pytest.mark.parametrize("files", [glm_files, thinking_chatml_files, None])
+def test_first_tools_that_come_late_are_declared_in_place_as_the_template_would(files):
+    family = family_of(files()) if files else real_glm()
+    early = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "Gone."}]
+
+    def text(*messages, **fields):
+        conversation = conversation_of({"messages": list(messages)} | fields)
+        return family.vocabulary.decode(family.prompt(conversation).token_ids)
+
+    first, second = ({"role": "system", "tools": [function(name)]} for name in ("ebb", "flow"))
+    grown = text(*early, first, early[0], second)
+    assert grown.startswith(text(*early, early[0]).partition("Gone.")[0])
+    at_top = text(early[0], tools=first["tools"])
+    own_words = at_top[at_top.index("system") : at_top.index("Go.")]
+    assert grown.index("Gone.") < grown.index(own_words) < grown.index('"flow"')
 
 
 def test_a_template_without_a_switch_always_thinks(tmp_path):

@@ -144,8 +144,9 @@ def test_an_edit_that_we_do_not_make_is_refused(kind):
 def test_other_vendors_fields_are_honoured_or_refused():
     assert generation("chat", do_sample=False, temperature=1).sampling.temperature == 0
     assert generation("chat", priority=0) == generation("chat")
-    with pytest.raises(RequestError, match="priority"):
-        generation("chat", priority=-1)
+    for dialect in ("chat", "responses", "messages"):
+        given = [generation(dialect, priority=n).sampling.priority for n in (-5, 3, 2**70)]
+        assert given == [0, 3, 2**31 - 1]
 
 
 def test_verbosity_is_asked_for_in_words():

@@ -236,7 +236,7 @@ class EngineReplica:
             engine_id,
             prompt,
             params,
-            priority=-1 if request.resumed or request.generated else 0,
+            priority=-1 if request.resumed or request.generated else request.sampling.priority,
             data_parallel_rank=rank_of(request.conversation, self._ranks),
         )
 

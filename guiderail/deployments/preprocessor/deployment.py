@@ -20,6 +20,7 @@ from guiderail.deployments.grammar_service.client import GrammarClient
 from guiderail.deployments.messages import PrepareRequest, Refusal
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.preprocessor.child_process import end_idle_children, in_child
+from guiderail.deployments.preprocessor.lark_tools import inexpressible, lark_grammars, unbound
 from guiderail.deployments.preprocessor.preparation import (
     constrain,
     read_prompt,
@@ -29,11 +30,13 @@ from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.conversation import Conversation, PlainPrompt
+from guiderail.parsers.dialects.parts import label
 from guiderail.parsers.family import Family, GrammarLevel
 
 logger = logging.getLogger("ray.serve")
 
 _KEPT_SPEC_CHARACTERS = 128 << 20
+_MOST_NAMED_GRAMMARS = 8
 # Below this, a prompt renders in about the time that handing it to a thread would take.
 _SMALL_REQUEST_BYTES = 4096
 _MOST_IN_THREADS = 512
@@ -86,8 +89,26 @@ class Preprocessor:
         if isinstance(done, bytes):
             return done
         prepared, terms = done
-        constraint, quick = await self._constraint(request, terms, family)
+        if isinstance(terms, Conversation) and lark_grammars(terms):
+            (constraint, quick), unenforced = await self._with_lark(request, terms, family)
+            labels = {label("grammar", name): None for name in unenforced[:_MOST_NAMED_GRAMMARS]}
+            prepared = replace(prepared, left_out=(*prepared.left_out, *labels))
+        else:
+            constraint, quick = await self._constraint(request, terms, family)
         return messages.encode(replace(prepared, constraint=constraint, quick_grammar=quick))
+
+    async def _with_lark(
+        self, request: PrepareRequest, terms: Conversation, family: Family
+    ) -> tuple[tuple[Constraint | None, bool], list[str]]:
+        """As `_constraint`, and the tools whose Lark grammar is not enforced."""
+        unenforced = await self._in_thread(inexpressible, terms)
+        try:
+            return await self._constraint(request, terms, family), unenforced
+        except RequestError as error:
+            if error.status != 400:
+                raise
+        unenforced = list(lark_grammars(terms))
+        return await self._constraint(request, unbound(terms, unenforced), family), unenforced
 
     async def _constraint(
         self, request: PrepareRequest, prompt: Conversation | PlainPrompt, family: Family

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from guiderail import limits
 from guiderail.deployments.catalog import read_family
 from guiderail.deployments.messages import Prepared, PrepareRequest, encode, pack_ids
+from guiderail.deployments.preprocessor.lark_tools import inexpressible, unbound
 from guiderail.deployments.settings import ModelSettings
 from guiderail.errors import RequestError, context_exceeded
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType
@@ -114,7 +115,7 @@ def constrain(
     family: Family, prompt: Conversation | PlainPrompt, level: GrammarLevel
 ) -> Constraint | None:
     if isinstance(prompt, Conversation):
-        return family.constraint(prompt, level)
+        return family.constraint(unbound(prompt, inexpressible(prompt)), level)
     return plain_constraint(prompt.answer) if prompt.answer else None
 
 

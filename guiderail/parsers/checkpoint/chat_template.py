@@ -80,6 +80,7 @@ class ChatTemplate:
         self._can_think = self._knows_reasoning and (self._always_thinks or thinking != direct)
         self._efforts = self._own_efforts() if "reasoning_effort" in source else []
         self._later_system_role = "system" if self._shows_later_system_message() else "user"
+        self._round_system_text = self._frame_of_tools()
 
     def markup(self, text: str) -> str:
         """Our own text, with its markers made to count as the template's."""
@@ -100,7 +101,8 @@ class ChatTemplate:
 
     def messages(self, conversation: Conversation) -> list[Json]:
         """A tool that comes later is declared in its place, so that the top stays as it was."""
-        at_top = {tool.declaration for tool in _tools_at_top(conversation)}
+        at_top = {tool.declaration for tool in self._tools_at_top(conversation)}
+        knows_calls = bool(at_top)
         messages: list[Json] = []
         for message in with_results_in_call_order(conversation.history):
             later = [t.declaration for t in message.tools if t.declaration not in at_top]
@@ -108,12 +110,22 @@ class ChatTemplate:
                 continue
             shown = self._message(message)
             if later:
-                declared = _LATER_TOOLS.format("\n".join(later))
+                # The first tools come with the template's own words on how to write a call.
+                declared = (
+                    _LATER_TOOLS.format("\n".join(later))
+                    if knows_calls
+                    else self._tools_text(list(map(json.loads, later)))
+                )
+                knows_calls = True
                 shown["content"] = f"{declared}\n\n{shown['content']}".rstrip("\n")
             if messages and message.role == "system":
                 shown["role"] = self._later_system_role
             messages.append(shown)
         return messages
+
+    def tools(self, conversation: Conversation) -> list[Json]:
+        """Those that the template itself declares."""
+        return [json.loads(tool.declaration) for tool in self._tools_at_top(conversation)]
 
     def render(self, conversation: Conversation, messages: list[Json], tools: list[Json]) -> str:
         variables = json.loads(conversation.template_kwargs)
@@ -159,6 +171,27 @@ class ChatTemplate:
     def _may_think(self, conversation: Conversation) -> bool:
         return self._always_thinks or (self._can_think and conversation.thinking is not False)
 
+    def _tools_at_top(self, conversation: Conversation) -> list[Tool]:
+        return _tools_at_top(conversation, late_ones=self._round_system_text is None)
+
+    def _frame_of_tools(self) -> tuple[str, str] | None:
+        """What stands before and after a system message, if tools are declared as one."""
+        tool = {"name": "declared_tool", "description": "", "parameters": {"properties": {}}}
+        try:
+            spoken = self.probe(messages=[{"role": "system", "content": "system_text"}, *_GREETING])
+            declared = self.probe(tools=[{"type": "function", "function": tool}])
+        except RequestError:
+            return None
+        before, _, after = spoken.partition("system_text")
+        text = declared.removeprefix(before).removesuffix(after)
+        is_framed = after and declared == before + text + after
+        return (before, after) if is_framed and "declared_tool" in text else None
+
+    def _tools_text(self, tools: list[Json]) -> str:
+        assert self._round_system_text
+        before, after = self._round_system_text
+        return self.probe(tools=tools).removeprefix(before).removesuffix(after)
+
     def _shows_later_system_message(self) -> bool:
         try:
             later = {"role": "system", "content": "later_system_message"}
@@ -201,16 +234,16 @@ class ChatTemplate:
 
 
 def declared_tools(conversation: Conversation) -> list[Json]:
-    return [json.loads(tool.declaration) for tool in _tools_at_top(conversation)]
+    return [json.loads(tool.declaration) for tool in _tools_at_top(conversation, late_ones=True)]
 
 
-def _tools_at_top(conversation: Conversation) -> list[Tool]:
-    """With no others, the first late tools go there too: only the top says how to write a call."""
+def _tools_at_top(conversation: Conversation, *, late_ones: bool) -> list[Tool]:
+    """`late_ones` go there if it has no others, where only the top can say how to write a call."""
     tools = [tool for tool in conversation.tools if not tool.deferred]
     begun = False
     for message in conversation.messages:
         begun = begun or message.role != "system"
-        if begun and tools:
+        if begun and (tools or not late_ones):
             break
         tools += message.tools
     return list({tool.name: tool for tool in tools}.values())

@@ -48,7 +48,6 @@ UNSUPPORTED: Neutral = {
     "return_routed_experts": (False,),
     "return_prompt_text": (False,),
     "return_token_offsets": (False,),
-    "priority": (0,),
 }
 
 
@@ -85,6 +84,7 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     do_sample: bool | None = None
     cache_salt: str | None = None
     return_token_ids: bool | None = None
+    priority: int | None = None
 
 
 Options = TypeVar("Options", bound=SamplingOptions)
@@ -187,6 +187,7 @@ def settle(sent: SamplingOptions) -> tuple[Sampling, tuple[str, ...]]:
         stop_token_ids=tuple(options.stop_token_ids or ()),
         custom_params=(options.vllm_xargs or {}) | (options.custom_params or {}) or None,
         cache_salt=options.cache_salt or None,
+        priority=min(max(options.priority or 0, 0), INT32_MAX),
     )
     return sampling, (*(options.stop or ()), *(options.stop_sequences or ()))
 

@@ -89,6 +89,14 @@ async def replies(engine, request):
     return [reply async for reply in engine.generate(request)]
 
 
+async def test_a_clients_priority_reaches_vllm_and_a_resumed_turn_goes_first(engine, family):
+    request = request_for(family, TEXT, max_tokens=1, priority=7)
+    with mock.patch.object(engine._llm, "add_request", wraps=engine._llm.add_request) as added:
+        await run(engine, request)
+        await run(engine, replace(request, resumed=True))
+    assert [call.kwargs["priority"] for call in added.call_args_list] == [7, -1]
+
+
 @pytest.mark.parametrize("constraint_type", ConstraintType)
 async def test_each_constraint_type_is_followed_to_a_stop(engine, family, constraint_type):
     request = request_for(family, conversation(constraint_type))
