@@ -5,6 +5,7 @@ Run from the repository's root: scripts/on-gpu-path 0.35 python -m benchmarks.gp
 
 import argparse
 import json
+import random
 import shutil
 import time
 from collections.abc import Iterator
@@ -30,16 +31,24 @@ EDITS = {"type": "array", "items": {"type": "object", "properties": {"old": TEXT
 WRITE = {"properties": {"text": TEXT, "lines": {"type": "array", "items": TEXT}, "edits": EDITS}}
 PROSE = "The tide turns at six, so the boat must leave the harbour well before that. " * 8
 _CALL = 'Hm.«/think»«response»«/response»«tools»«call tool="write" index="1"»«argument key='
+
+
+def prose(_: random.Random) -> str:
+    return PROSE
+
+
+def edits(chance: random.Random) -> str:
+    """Each request has values of its own, so that only the shape can be met again."""
+    olds = (" ".join(chance.choices(PROSE.split(), k=chance.randint(1, 6))) for _ in range(16))
+    return json.dumps([{"old": old, "line": chance.randrange(2000)} for old in olds])[1:]
+
+
 # What each request has written, what it writes on, and the target.
 PLACES = {
-    "reasoning": ("Let me see.", PROSE, 0.25),
-    "a string argument": (_CALL + '"text" type="string"»Dear', PROSE, 0.25),
-    "a string inside JSON": (_CALL + '"lines" type="array"»["Dear', PROSE, 0.5),
-    "JSON of short values": (
-        _CALL + '"edits" type="array"»[',
-        '{"old": "the boat must leave", "line": 12}, ' * 12,
-        None,
-    ),
+    "reasoning": ("Let me see.", prose, 0.25),
+    "a string argument": (_CALL + '"text" type="string"»Dear', prose, 0.25),
+    "a string inside JSON": (_CALL + '"lines" type="array"»["Dear', prose, 0.5),
+    "JSON of short values": (_CALL + '"edits" type="array"»[', edits, 0.5),
 }
 
 
@@ -65,25 +74,25 @@ def mask_costs(source: Path, toolset: list[dict], rounds: int) -> Iterator[Row]:
     speculative = {"method": "ngram_gpu", "num_speculative_tokens": DRAFTS}
     for place, (opening, text, target) in PLACES.items():
         written = family.vocabulary.encode_markup(xtml(opening))
-        script = written + family.vocabulary.encode_text(text)
         with driven_core(
             source, speculative=speculative, engine={"max_num_seqs": REQUESTS}
         ) as core:
-            at = {}
+            rest = {}
             for number in range(REQUESTS):
+                script = written + family.vocabulary.encode_text(text(random.Random(number)))
                 start = len(written) + number % 16
-                at[core.add(constraint, script[: start + 1], written=start)] = start
+                rest[core.add(constraint, script[: start + 1], written=start)] = script[start:]
             ours, stock = [], []
             for _ in range(1 + rounds):
-                drafts = {one.request_id: script[n : n + DRAFTS] for one, n in at.items()}
+                drafts = {one.request_id: script[:DRAFTS] for one, script in rest.items()}
                 for side, cost in zip(
                     (ours, stock), _one_step(core.scheduler, drafts), strict=True
                 ):
                     side.append(1e3 * cost)
-                for request, start in at.items():
+                for request, script in rest.items():
                     grammar = request.structured_output_request.grammar
-                    assert grammar.accept_tokens(request.request_id, script[start : start + 3])
-                    at[request] += 3
+                    assert grammar.accept_tokens(request.request_id, script[:3])
+                    del script[:3]
         work = f"Masks of {REQUESTS} requests with {DRAFTS} drafts, in {place}"
         yield Row(work, "CPU ms a step", ours[1:], stock[1:], "vLLM's filling", at_most=target)
 

@@ -1,5 +1,6 @@
 """Masks that were not filled equal those that xgrammar fills, along random turns and drafts."""
 
+import json
 import random
 from unittest import mock
 
@@ -30,9 +31,13 @@ TURNS = {
 }
 
 
-def masks_of(grammar, memory=None):
+def shared_by_requests(grammar):
+    return MaskKit.of(grammar.vocabulary.table), GrammarMemory()
+
+
+def masks_of(grammar, shared=None):
     matcher = BoundedMatcher(xgrammar.GrammarMatcher(grammar.compiled), grammar.constraint, set())
-    return RequestMasks(matcher, MaskKit.of(grammar.vocabulary.table), memory or GrammarMemory())
+    return RequestMasks(matcher, *shared or shared_by_requests(grammar))
 
 
 def commit(masks, token_ids):
@@ -70,7 +75,8 @@ def wordy_turn(grammar):
 @pytest.mark.parametrize("kind", TURNS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_masks_equal_xgrammars_along_right_and_wrong_drafts(family, kind):
-    grammar, rng, memory = Grammar(family, TURNS[kind]), random.Random(0), GrammarMemory()
+    grammar, rng = Grammar(family, TURNS[kind]), random.Random(0)
+    shared = shared_by_requests(grammar)
     strays = [-1, *grammar.vocabulary.encode_text('", a <tool_call> é"}')]
     strays += sorted(grammar.vocabulary.table.control_ids)
     turns = [turn for _ in range(3) if (turn := grammar.sample(rng))]
@@ -78,7 +84,7 @@ def test_masks_equal_xgrammars_along_right_and_wrong_drafts(family, kind):
         turns += [wordy_turn(grammar)] * 2
     assert turns
     for turn in turns:
-        masks, reference = masks_of(grammar, memory), xgrammar.GrammarMatcher(grammar.compiled)
+        masks, reference = masks_of(grammar, shared), xgrammar.GrammarMatcher(grammar.compiled)
         while turn:
             drafts = [right if rng.random() < 0.8 else rng.choice(strays) for right in turn[:6]]
             assert_same_masks(grammar, masks, reference, drafts)
@@ -95,10 +101,42 @@ def test_a_mask_from_after_a_rejected_draft_is_not_kept():
     schema = {"anyOf": [one | {"type": "array"} for one in either]}
     grammar = Grammar("smollm2", chat(answer=answer("json_schema", schema)))
     drafted, written = (grammar.vocabulary.encode_text(f'[{n}, "ab') for n in (1, 2))
-    masks = masks_of(grammar)
+    masks = masks_of(grammar, shared := shared_by_requests(grammar))
     assert len(masks.along(drafted)) == len(drafted) + 1
     commit(masks, written)
     assert_same_masks(grammar, masks, grammar.after(written), [])
+    for turn in (drafted, written):
+        commit(resumed := masks_of(grammar, shared), turn)
+        assert_same_masks(grammar, resumed, grammar.after(turn), [])
+
+
+def follow(grammar, shared, text):
+    """A turn whose drafts are all right. Returns the number of fills."""
+    turn, masks = grammar.vocabulary.encode_text(text), masks_of(grammar, shared)
+    reference = xgrammar.GrammarMatcher(grammar.compiled)
+    with mock.patch.object(masks, "_filled", wraps=masks._filled) as filled:
+        for start in range(0, len(turn), 4):
+            assert_same_masks(grammar, masks, reference, turn[start : start + 3])
+            commit(masks, turn[start : start + 4])
+            assert all(map(reference.accept_token, turn[start : start + 4]))
+    return filled.call_count
+
+
+def test_a_turn_of_the_same_shape_with_other_strings_costs_no_fill():
+    grammar = Grammar("smollm2", chat(answer=answer("json_schema", MIXED)))
+    shared = shared_by_requests(grammar)
+    shape = '{"text": "A %s", "long": "The very %s", "pairs": {"a": "A %s", "b": "A %s"}}'
+    assert follow(grammar, shared, shape % ("boat", "tide", "day", "sea")) > 10
+    assert follow(grammar, shared, shape % ("ship at sea", "long wait", "dog", "big red hat")) == 0
+
+
+@pytest.mark.parametrize("most", [3, 300])
+def test_one_place_at_other_depths_and_counts_has_other_masks(most):
+    nested = {"type": "array", "items": {"anyOf": [TEXT, {"$ref": "#"}]}, "maxItems": most}
+    grammar = Grammar("smollm2", chat(answer=answer("json_schema", nested)))
+    shared = shared_by_requests(grammar)
+    for value in (["a"] * most, [["a"], [["a", "a"]], "a"], [[[["a"]]]], [["a"] * most, "a"]):
+        follow(grammar, shared, json.dumps(value))
 
 
 @pytest.mark.parametrize("inside", ["reasoning", "a string", "JSON"])

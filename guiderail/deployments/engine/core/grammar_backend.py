@@ -50,6 +50,7 @@ class CachedGrammarBackend(StructuredOutputBackend):
         # Kept on the compiled grammar, so that the loader frees both together.
         memory = vars(compiled).setdefault("guiderail_memory", GrammarMemory())
         grammar.masks = RequestMasks(bounded, self._kit, memory)
+        grammar.masks.note(order.replay)
         return grammar
 
     def allocate_token_bitmask(self, max_num_seqs: int) -> Any:

@@ -1,24 +1,28 @@
-"""A request's masks for one step, filled only where its parser has moved to a new state.
+"""A request's masks for one step, filled only in a situation that its grammar has not met.
 
-The GPU waits for these, and a fill walks the vocabulary. Two things spare most fills:
+The GPU waits for these, and a fill walks the vocabulary. A parser shows its place in the grammar,
+and where its open rules began, but not the rules that wait there. So we label each such position
+by the situation and the tokens that led to it. A place with equal labels is the same situation,
+in any request, whatever the strings and numbers on the way held.
 
-- Inside a JSON string, the parser is in the very same state after each token.
-- Our grammars spell free text as a loop over tokens. There, the parser need not even see a draft.
+Our grammars spell free text as a loop over tokens. There, the parser need not even see a draft.
 """
 
+import itertools
 import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
 from guiderail.grammar_cache.token_table import TokenTable
 
-_POSITIONS = re.compile(r"rule_start_pos=-?\d+")
+_STARTS = re.compile(r"rule_start_pos=(-?\d+)")
+_REMEMBERED_MASKS = 4096
 _RECENT_TOKENS = 16
 
 
@@ -26,13 +30,9 @@ _RECENT_TOKENS = 16
 class Mask:
     words: Any
     """One bit for each token, in 32-bit words."""
-    state: str | None = None
+    place: str | None = None
     is_free_text: bool = False
     """No ordinary token changes it."""
-
-    @cached_property
-    def place(self) -> str | None:
-        return _place(self.state)
 
 
 @dataclass
@@ -43,6 +43,8 @@ class MaskKit:
     unusual_ids: frozenset[int]
     """All but the ordinary tokens, and the placeholder for a missing draft."""
     ordinary_id: int
+    masks: LRUCache[int, Mask] = field(default_factory=lambda: LRUCache(_REMEMBERED_MASKS))
+    """By situation."""
 
     @classmethod
     def of(cls, table: TokenTable) -> "MaskKit":
@@ -61,6 +63,17 @@ class GrammarMemory:
     free_text: dict[str, Mask | None] = field(default_factory=dict)
     """By place; None where a wide mask turned out not to be free text."""
     draft_rows: dict[Any, Any] = field(default_factory=dict)
+    serial: int = field(default_factory=itertools.count(1).__next__)
+
+
+class _Point(NamedTuple):
+    """Where a parser stands after a token."""
+
+    token_id: int
+    mask: Mask
+    situation: int
+    new_starts: dict[str, int]
+    state: str | None = None
 
 
 class RequestMasks:
@@ -70,56 +83,84 @@ class RequestMasks:
         self.recent: deque[int] = deque(maxlen=_RECENT_TOKENS)
         """The last tokens of the turn that were not free text."""
         self._kit = kit
-        self._last = kit.everything
-        self._stays = False
+        self._starts: dict[str, int] = {}
+        """A label for each position at which a rule was seen to have started."""
+        self._here = _Point(-1, kit.everything, memory.serial, {})
+        self._since: list[int] = []
+        """The tokens that the matcher has taken after `_here`."""
+        self._ahead: deque[_Point] = deque()
+        """Along the last drafts."""
 
     def note(self, token_ids: Sequence[int]) -> None:
-        """Of the tokens that the matcher is given for good."""
-        if not (self._stays and self._kit.unusual_ids.isdisjoint(token_ids)):
-            self._stays = False
-            self.recent.extend(token_ids)
+        """Of all tokens that the matcher is given for good."""
+        for token_id in token_ids:
+            if not self._since and self._is_idle(self._here.mask, token_id):
+                # The parser saw no such draft, so its positions are not those of the walk.
+                self._ahead = deque(one._replace(new_starts={}, state=None) for one in self._ahead)
+                continue
+            self.recent.append(token_id)
+            if not self._since and self._ahead and self._ahead[0].token_id == token_id:
+                self._here = self._ahead.popleft()
+                self._starts.update(self._here.new_starts)
+            else:
+                self._since.append(token_id)
 
     def along(self, drafts: Sequence[int]) -> list[Mask]:
         """The mask before the drafts, and after each up to the first that the grammar refuses."""
-        if not self._stays:
-            # Only a mask from before the drafts is kept. A state names its parents by their
-            # position, and other tokens may come to stand where the drafts did.
-            self._last = self._mask_here(self._last)
-            self._stays = self._last.is_free_text
-        mask, unusual = self._last, self._kit.unusual_ids
-        if self._stays and unusual.isdisjoint(drafts):
-            return [mask] * (len(drafts) + 1)
-        masks, taken = [mask], 0
+        if self._since or self._here.mask is self._kit.everything:
+            self._here, self._since = self._look(self._here, self._since), []
+        point, ahead = self._here, self._ahead
+        ahead.clear()
+        if point.mask.is_free_text and self._kit.unusual_ids.isdisjoint(drafts):
+            return [point.mask] * (len(drafts) + 1)
+        masks = [point.mask]
         for token_id in drafts:
-            if not mask.is_free_text or token_id in unusual:
-                if (
-                    token_id < 0
-                    or mask is self._kit.everything
-                    or not self.matcher.accept_token(token_id)
-                ):
+            if not self._is_idle(point.mask, token_id):
+                is_over = token_id < 0 or point.mask is self._kit.everything
+                if is_over or not self.matcher.accept_token(token_id):
                     break
-                taken += 1
-                mask = self._mask_here(mask)
-            masks.append(mask)
-        if taken:
-            self.matcher.rollback(taken)
+                ahead.append(point := self._look(point, [token_id]))
+            masks.append(point.mask)
+        if ahead:
+            self.matcher.rollback(len(ahead))
+        # Other tokens may come to stand where the drafts did.
+        for point in ahead:
+            for start in point.new_starts:
+                del self._starts[start]
         return masks
 
-    def _mask_here(self, before: Mask) -> Mask:
+    def _is_idle(self, mask: Mask, token_id: int) -> bool:
+        return mask.is_free_text and token_id not in self._kit.unusual_ids
+
+    def _look(self, before: _Point, token_ids: list[int]) -> _Point:
+        """At the parser, which has taken these tokens since `before`."""
+        last = token_ids[-1] if token_ids else -1
         if self.matcher.is_terminated():
-            return self._kit.everything
-        state = self.matcher.state()
-        if state is not None and state == before.state:
-            return before
-        mask = Mask(np.empty((1, len(before.words)), np.int32), state)
-        if known := self.memory.free_text.get(mask.place or ""):
-            return known
-        self.matcher.fill_next_token_bitmask(mask.words)
-        mask.words = mask.words[0]
+            return _Point(last, self._kit.everything, 0, {})
+        if (state := self.matcher.state()) is None:
+            return _Point(last, self._filled(None), 0, {})
+        if state == before.state:
+            return _Point(last, before.mask, before.situation, {}, state)
+        place, starts = _split(state)
+        new_starts = {}
+        for index, start in enumerate(starts):
+            if start not in self._starts:
+                label = hash((before.situation, place, index, *token_ids))
+                self._starts[start] = new_starts[start] = label
+        situation = hash((self.memory.serial, place, *map(self._starts.get, starts)))
+        mask = self.memory.free_text.get(place) or self._kit.masks.get(situation)
+        if mask is None:
+            mask = self._kit.masks[situation] = self._filled(place)
+        return _Point(last, mask, situation, new_starts, state)
+
+    def _filled(self, place: str | None) -> Mask:
+        words = np.empty((1, len(self._kit.everything.words)), np.int32)
+        self.matcher.fill_next_token_bitmask(words)
+        mask = Mask(words[0], place)
         is_wide = mask.words[len(mask.words) // 2] == -1
-        if is_wide and mask.place and mask.place not in self.memory.free_text:
-            mask.is_free_text = self._loops_over_tokens(mask.place)
-            self.memory.free_text[mask.place] = mask if mask.is_free_text else None
+        if is_wide and place and place not in self.memory.free_text:
+            mask.is_free_text = self._loops_over_tokens(place)
+            self.memory.free_text[place] = mask if mask.is_free_text else None
         return mask
 
     def _loops_over_tokens(self, place: str) -> bool:
@@ -128,9 +169,10 @@ class RequestMasks:
             return False
         after = self.matcher.state()
         self.matcher.rollback(1)
-        return _place(after) == place
+        return after is not None and _split(after)[0] == place
 
 
-def _place(state: str | None) -> str | None:
-    """Where in the grammar a parser is, whatever the way by which it came."""
-    return state and _POSITIONS.sub("", state)
+def _split(state: str) -> tuple[str, list[str]]:
+    """Where in the grammar a parser is, and the positions in the turn at which its rules began."""
+    parts = _STARTS.split(state)
+    return "".join(parts[::2]), parts[1::2]
