@@ -3,6 +3,7 @@
 import re
 from ast import literal_eval
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -20,6 +21,8 @@ MAX_POSITIONS = 20_000
 # A class as wide as `.` costs the compiler a walk of the vocabulary. A regex, which may be
 # loosened, gets about as many of them as the strings of a schema do.
 _POSITIONS_A_WALK = 150
+_POSITIONS_A_WALK_INLINED = 1000
+_MAX_REGEX_WORK = 200_000
 _COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 # Lark's own versions lean on lookbehind and laziness, which no context-free rule has.
 _COMMON = r"""
@@ -38,9 +41,14 @@ def input_rules(rules: Rules, syntax: str, definition: str, spell: Spelling) -> 
     """An expression for the whole input, each of its characters written by `spell`."""
     if len(definition) > MAX_CHARACTERS:
         raise GrammarError(f"it is longer than {MAX_CHARACTERS:,} characters")
-    writer = _Writer(rules, spell, _POSITIONS_A_WALK if syntax == "regex" else 0)
     try:
-        return writer.regex(definition) if syntax == "regex" else writer.lark(definition)
+        if syntax == "regex":
+            return _Writer(rules, spell, _POSITIONS_A_WALK).regex(definition)
+        statements = _statements(definition)
+        # Between rules, each token that could cross their border is tried at every step.
+        with suppress(GrammarError, RecursionError):
+            return rules.regex(_RegexWriter(spell).lark(statements) or "()")
+        return _Writer(rules, spell, 0).lark(statements)
     except (LarkError, SyntaxError) as error:
         raise GrammarError(" ".join(str(error).split())[:200]) from None
     except RecursionError:
@@ -78,9 +86,9 @@ class _Writer:
         self._imports: dict[str, str] = {}
         self._gap = ""
 
-    def lark(self, source: str) -> str:
+    def lark(self, statements: list[Any]) -> str:
         ignored = []
-        for node in _statements(source):
+        for node in statements:
             if node.data in ("rule", "token"):
                 self._bodies[_name(node)] = node.children[-1]
             elif node.data == "ignore":
@@ -127,12 +135,14 @@ class _Writer:
     def _named(self, name: str, in_common: bool) -> str:
         if not in_common and name in self._imports:
             name, in_common = self._imports[name], True
+        body = (_common() if in_common else self._bodies).get(name)
+        if body is None:
+            raise GrammarError(f"{name[:80]} is not defined")
+        return self._rule(name, in_common, body, "" if name.isupper() else self._gap)
+
+    def _rule(self, name: str, in_common: bool, body: Node, gap: str) -> str:
         if (in_common, name) not in self._names:
-            body = (_common() if in_common else self._bodies).get(name)
-            if body is None:
-                raise GrammarError(f"{name[:80]} is not defined")
             rule = self._names[in_common, name] = self._rules.reserve()
-            gap = "" if name.isupper() else self._gap
             self._rules.define(rule, self._expression(body, in_common, gap))
         return self._names[in_common, name]
 
@@ -226,6 +236,42 @@ class _Writer:
         if self._positions > MAX_POSITIONS:
             raise GrammarError(f"written out, it has more than {MAX_POSITIONS:,} parts")
         return self._positions - positions
+
+
+class _Groups(Rules):
+    """Puts a regular expression's group wherever `Rules` would put a rule's name."""
+
+    def add(self, body: str) -> str:
+        self.size += len(body)
+        if self.size > _MAX_REGEX_WORK:
+            raise GrammarError("it is too large for one regular expression")
+        return f"({body})"
+
+    def repeated(self, expression: str) -> str:
+        return f"{self.add(expression)}*"
+
+    def regex(self, pattern: str, *, before: str | None = None) -> str:
+        return self.add(pattern)
+
+
+class _RegexWriter(_Writer):
+    """A whole Lark grammar as one regular expression, if it is small and has no recursion."""
+
+    def __init__(self, spell: Spelling) -> None:
+        super().__init__(_Groups(), spell, _POSITIONS_A_WALK_INLINED)
+        self._open: set[tuple[bool, str]] = set()
+
+    def lark(self, statements: list[Any]) -> str:
+        # A space or a quote that belongs to the text is written as an escape.
+        return super().lark(statements).replace(" ", "").replace(EMPTY, "")
+
+    def _rule(self, name: str, in_common: bool, body: Node, gap: str) -> str:
+        if (in_common, name) in self._open or self._gap:
+            raise GrammarError("it is not regular, or would copy what it ignores to every place")
+        self._open.add((in_common, name))
+        written = self._expression(body, in_common, gap)
+        self._open.remove((in_common, name))
+        return written
 
 
 def _imported(node: Any) -> Iterator[tuple[str, str]]:

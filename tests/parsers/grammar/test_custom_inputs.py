@@ -7,7 +7,9 @@ from lark import Lark
 
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.tools import custom_tool
-from guiderail.parsers.schema.input_grammars import MAX_CHARACTERS
+from guiderail.parsers.ebnf import Rules
+from guiderail.parsers.schema.characters import Characters
+from guiderail.parsers.schema.input_grammars import MAX_CHARACTERS, input_rules
 from guiderail.parsers.schema.validation import call_misfit
 from tests.support.grammars import FAMILIES, Grammar, chat, family
 from tests.support.turns import read_turn
@@ -56,8 +58,9 @@ def test_only_a_fitting_input_passes(model, syntax, definition, fitting, masked)
 
 
 @pytest.mark.parametrize("model", FAMILIES)
-def test_lark_itself_parses_whatever_the_masks_allow(model):
-    source = 'start: ("(" start ")")* [/[a-c]{1,3}/ "\\"\\n"] "."'
+@pytest.mark.parametrize("inner", ["start", '( | " " | "a"~0..2 "\\"")'], ids=["nested", "flat"])
+def test_lark_itself_parses_whatever_the_masks_allow(model, inner):
+    source = f'start: ("(" {inner} ")")* [/[a-c]{{1,3}}/ "\\"\\n"] "."'
     conversation = chat(bound(source), tool_choice="required", parallel_tool_calls=False)
     grammar, judge, rng = Grammar(model, conversation), Lark(source), random.Random(0)
     turns = [ids for _ in range(12) if (ids := grammar.sample(rng, 300))]
@@ -65,6 +68,12 @@ def test_lark_itself_parses_whatever_the_masks_allow(model):
     for ids in turns:
         ((_, arguments),) = read_turn(family(model), conversation, ids[:-1]).parsed_calls
         judge.parse(arguments["input"])
+
+
+def test_a_grammar_without_recursion_is_one_rule_so_that_its_masks_are_all_compiled():
+    rules = Rules()
+    spec = rules.render(input_rules(rules, "lark", PATCH, Characters.as_text))
+    assert spec.count("::=") == 2 and spec.count("Regex(") == 1
 
 
 @pytest.mark.parametrize("level", ["names", "off"])
@@ -87,7 +96,7 @@ def test_a_lark_grammar_holds_at_every_level_and_is_never_taken_for_cheap(level)
         ('start: ("a"~1000)~1000', "parts"),
         ("start: /((a{99}){99}){99}/", "parts"),
         ('start: "a" | loop\nloop: "b" loop', "loop never ends"),
-        ("start: " + '("a" ' * 2000 + ")" * 2000, "nested"),
+        ("start: " + "[" * 2000 + '"a"' + "]" * 2000, "nested"),
         ('start: "a"' + " " * MAX_CHARACTERS, "longer"),
     ],
     ids=lambda value: value[:20],
