@@ -66,12 +66,13 @@ class Directory:
             self._marked = period, set()
         marked = self._marked[1]
         missing = [key for key in keys if key not in marked and not self._mark(key)]
+        marked.update(set(keys).difference(missing))
         for start in range(0, len(missing), self._blocks_at_once):
             some = missing[start : start + self._blocks_at_once]
             with self._budget.room(len(some) * self._file_bytes) as drafts:
                 for key in some:
                     _write(self._path(key), block_of(key), drafts)
-        marked.update(keys)
+            marked.update(some)
 
     def _mark(self, key: bytes) -> bool:
         try:
