@@ -19,18 +19,26 @@ class FreeValues:
         self._rules, self._vocabulary = rules, vocabulary
         self.run = self._run_without(VALUE_CLOSE) if parallel else self._run_of_only_call()
         """The tokens of a value."""
+        self.tail = self._run_without(VALUE_CLOSE, KEY_OPEN, CALL_CLOSE)
+        """Those after a pattern is met. A way round `</arg_value>` would go round the pattern."""
         close, quote = self._marker(VALUE_CLOSE), rules.regex(_QUOTE)
         self._quoted = rules.recursive(lambda more: f"{EMPTY} | {quote} {self.run} {close} {more}")
         call_end = self._marker(CALL_CLOSE)
         key = f"{self._marker(KEY_OPEN)} {self._run_without(KEY_OPEN, KEY_CLOSE, VALUE_CLOSE)}"
         rest = f"{key} {self._marker(KEY_CLOSE)} {self._run_without(CALL_OPEN, CALL_CLOSE)}"
         endings = (call_end, f'{call_end} "\\n"', f"{rest} {call_end}")
-        self._unclosed = rules.recursive(
-            lambda more: " | ".join(
-                f"{self.run} {ending}" for ending in (*endings, f"{close} {quote} {more}")
-            )
+        self._unclosed = rules.choice(f"{self.run} {ending}" for ending in endings)
+        # Only for any text: a value that is still too short must not be offered `</arg_value>`.
+        self._any_unclosed = rules.recursive(
+            lambda more: f"{self._unclosed} | {self.run} {close} {quote} {more}"
         )
-        self._free: set[str] = set()
+        self._exits: dict[str, str] = {}
+
+    def any_text(self, string: str) -> str:
+        """From the expression for any string and its `</arg_value>`."""
+        value = self._rules.add(f"{string} {self._quoted}")
+        self._exits[value] = self._any_unclosed
+        return value
 
     def value(self, strings: list[str], others: list[str]) -> str:
         """Any one of these options, each of which ends in `</arg_value>`."""
@@ -38,13 +46,14 @@ class FreeValues:
         options = [f"{one} {self._quoted}" if one in free else one for one in (*strings, *others)]
         if not free:
             return self._rules.choice(options)
-        self._free.add(value := self._rules.add(" | ".join(options)))
+        value = self._rules.add(" | ".join(options))
+        self._exits[value] = self._unclosed
         return value
 
     def left_open(self, member: str) -> str | None:
         """The member with a value that is never closed, and then all the rest of its call."""
         key, _, value = self._rules.body(member).rpartition(" ")
-        return self._rules.add(f"{key} {self._unclosed}") if value in self._free else None
+        return self._rules.add(f"{key} {self._exits[value]}") if value in self._exits else None
 
     def _run_of_only_call(self) -> str:
         """Without `</tool_call><tool_call>`, which the parser could read as a second call."""

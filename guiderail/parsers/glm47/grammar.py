@@ -57,7 +57,9 @@ class _Arguments:
         self._free = free = FreeValues(rules, vocabulary, parallel=parallel)
         self._value_end = token(controls["</arg_value>"])
         not_data = {*vocabulary.special_ids, controls["</arg_value>"]}
-        self._strings = RawStrings(rules, not_data, self._value_end, "</arg_value>", free.run)
+        self._strings = RawStrings(
+            rules, not_data, self._value_end, "</arg_value>", free.run, free.tail
+        )
         key, call_end = (
             rules.shared(token(controls["<arg_key>"])),
             rules.shared(token(controls["</tool_call>"])),
@@ -79,11 +81,12 @@ class _Arguments:
     def of(self, json: JsonRules) -> ObjectFormat:
         def after_key(schemas: Schemas) -> str | None:
             shapes = json.shapes(schemas)
-            strings, others = self._strings.options(shapes, json), []
-            if self._strings.anything not in strings:
-                kinds = (kind for kind in VALUE_TYPES if kind != "string")
-                values = (value for kind in kinds for value in json.of_type(kind, shapes))
-                others = [f"{value} {self._value_end}" for value in values]
+            strings = self._strings.options(shapes, json)
+            if self._strings.anything in strings:
+                return self._free.any_text(self._strings.anything)
+            kinds = (kind for kind in VALUE_TYPES if kind != "string")
+            values = (value for kind in kinds for value in json.of_type(kind, shapes))
+            others = [f"{value} {self._value_end}" for value in values]
             return self._free.value(strings, others) if strings or others else None
 
         return ObjectFormat(

@@ -18,17 +18,25 @@ class RawStrings:
     """A free string is any run of tokens. Only an enum or a strict limit looks at its bytes."""
 
     def __init__(
-        self, rules: Rules, excluded_ids: Collection[int], close: str, marker: str, run: str = ""
+        self,
+        rules: Rules,
+        excluded_ids: Collection[int],
+        close: str,
+        marker: str,
+        run: str = "",
+        tail: str = "",
     ) -> None:
         """`close` is the expression that ends a value, and `marker` is how it is spelled.
 
         `run` stands for a free string's tokens, where not every run of the others will do.
+        `tail` stands for those after the point at which a string has met its limits.
         """
         self._rules = rules
         self._close = close
         self._tokens = run or rules.tokens_except(excluded_ids)
         self._one_token = f"ExcludeToken({', '.join(map(str, sorted(excluded_ids)))})"
         self.anything = self._at_least_tokens(0)
+        self._tail = rules.add(f"{tail} {close}") if tail else self.anything
         # Where a vocabulary gives controls their plain spelling, xgrammar would take the marker
         # both ways and lose its place. So a value that is read by bytes cannot spell its start.
         guard, _ = read_pattern(not_matching(re.escape(marker[:_GUARDED_CHARACTERS])))
@@ -40,7 +48,7 @@ class RawStrings:
         self._quoting = Quoting(
             plain=ANY_CHARACTER,
             close=rules.shared(close),
-            free=self.anything,
+            free=self._tail,
             only=(guard,),
             spell=spell,
             closed=lambda pattern: rules.add(f"{rules.regex(pattern)} {close}"),
@@ -72,7 +80,7 @@ class RawStrings:
         if is_prose and least <= 1:
             return not_empty
         by_bytes = json.strings.rest(shape, self._quoting)
-        if by_bytes == self.anything:
+        if by_bytes == self._tail:
             return not_empty
         if by_bytes and is_prose:  # It may quote any marker, once it has tokens enough.
             return self._rules.choice([by_bytes, self._at_least_tokens(least)])

@@ -124,6 +124,21 @@ def test_other_slips_are_still_masked(output):
 
 
 @pytest.mark.parametrize(
+    ("limit", "fitting", "masked"),
+    [
+        ({"minLength": 1}, "a", ["</arg_value>"]),
+        ({"minLength": 3}, "a <arg_key> b", ["a</arg_value>"]),
+        ({"pattern": "^git "}, "git log", ["ls", "git log</tool_call>", "git log<arg_key>"]),
+    ],
+)
+def test_a_strict_limit_is_masked_at_once_and_not_after_a_dead_end(limit, fitting, masked):
+    grammar = Grammar("glm", chat(shell(strict=True, command=TEXT | limit)))
+    assert grammar.accepts(f"{COMMAND}{fitting}</arg_value></tool_call>")
+    for start in masked:
+        assert grammar.after(grammar.vocabulary.encode_markup(COMMAND + start)) is None, start
+
+
+@pytest.mark.parametrize(
     ("ending", "calls"),
     [
         ("<arg_key>time", [("shell", {"command": "ls<arg_key>time"})]),
