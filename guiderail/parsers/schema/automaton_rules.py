@@ -48,6 +48,8 @@ class Quoting:
     """What may follow the end."""
     only: tuple[Automaton, ...] = ()
     """Limits on the strings that can be written at all."""
+    guarded: Characters = NO_CHARACTER
+    """Those that can start to break these limits."""
     spell: Spelling = lambda characters: None
     """One of some characters in a regular expression, if that cannot break those limits."""
     closed: Callable[[str], str] = str
@@ -56,7 +58,10 @@ class Quoting:
 
 def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str:
     """A string of the automaton, which must have one, and its end."""
-    plan, shared = _plan_of(automaton), cache(partial(shared_character, rules, quoting))
+    plan, shared = (
+        _plan_of(automaton, quoting.guarded),
+        cache(partial(shared_character, rules, quoting)),
+    )
     names: dict[int, str] = {}
 
     def name(state: int) -> str:
@@ -138,7 +143,8 @@ def _ahead(characters: Characters) -> str:
 class _Plan:
     """Which states read through shared rules."""
 
-    def __init__(self, automaton: Automaton) -> None:
+    def __init__(self, automaton: Automaton, guarded: Characters) -> None:
+        self._guarded = guarded
         self._edges = automaton.edges
         self._next = [automaton.characters(state) for state in range(len(self._edges))]
         self.costs = [
@@ -173,8 +179,8 @@ class _Plan:
     def _sure_after(self, state: int) -> Characters:
         """Characters of which any `REACH` may follow."""
         widest = max(self._edges[state].values(), key=Characters.share, default=NO_CHARACTER)
-        candidates = (one for one in (self._next[state], widest) if state in self._lasting(one))
-        return next(candidates, NO_CHARACTER)
+        candidates = (self._next[state], self._next[state] - self._guarded, widest)
+        return next((one for one in candidates if state in self._lasting(one)), NO_CHARACTER)
 
     def _states_that_last(self, characters: Characters) -> set[int]:
         following = {

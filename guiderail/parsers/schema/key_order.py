@@ -1,7 +1,8 @@
 """Rules for a whole object from those of its members, in any order or in the schema's."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
+from math import prod
 from typing import NamedTuple
 
 from guiderail.parsers.ebnf import Rules
@@ -12,7 +13,10 @@ from guiderail.parsers.schema.shape import Counts
 MAX_TRACKED_REQUIRED = 6
 _MAX_TRACKED_WITH_OPTIONAL = 3
 _MAX_COUNTING_RULES = 600
+_MAX_INTERLEAVED_MOVES = 2000
 
+Listed = list[tuple[str, bool]]
+"""Members, and whether each is required."""
 Others = str | Sequence[str] | None
 """The members that may come any number of times."""
 
@@ -91,6 +95,44 @@ class _Tally:
         return state // 2 == len(self._members)
 
 
+class _Interleaving:
+    """Several lists, each in its own order. A state's digits say how far each has come."""
+
+    def __init__(self, lists: list[Listed]) -> None:
+        self._lists = lists
+        self.states = prod(len(members) + 1 for members in lists)
+
+    def _rests(self, state: int) -> Iterator[tuple[Listed, int]]:
+        """What is left of each list, and the worth of its digit."""
+        worth = 1
+        for members in self._lists:
+            yield members[state // worth % (len(members) + 1) :], worth
+            worth *= len(members) + 1
+
+    def moves(self, state: int) -> Iterator[tuple[str, int, bool]]:
+        for rest, worth in self._rests(state):
+            for passed, (member, needed) in enumerate(rest, start=1):
+                yield member, state + passed * worth, needed
+                if needed:
+                    break
+
+    def unwritten(self, state: int) -> list[str]:
+        return [member for member, *_ in self.moves(state)]
+
+    def is_complete(self, state: int) -> bool:
+        return not any(needed for rest, _ in self._rests(state) for _, needed in rest)
+
+
+def interleaved(
+    rules: Rules, syntax: ObjectSyntax, lists: list[Listed], other: Others
+) -> str | None:
+    """The members of each list come in its order. None if that takes too many rules."""
+    progress = _Interleaving(lists)
+    if progress.states * sum(map(len, lists)) > _MAX_INTERLEAVED_MOVES:
+        return None
+    return _by_states(rules, syntax, progress, _listed(other), _Extras(0, None))
+
+
 def any_order(
     rules: Rules,
     syntax: ObjectSyntax,
@@ -108,9 +150,20 @@ def any_order(
         else _Tally(rules, required)
     )
     extras = _Extras.within(counts, len(required), progress.states)
+    return _by_states(rules, syntax, progress, free, extras)
+
+
+def _by_states(
+    rules: Rules,
+    syntax: ObjectSyntax,
+    progress: _Subsets | _Tally | _Interleaving,
+    free: list[str],
+    extras: _Extras,
+) -> str:
+    """A rule for each state and count. A move never leads to a lower state."""
     any_free = [rules.choice(free)] if free else []
-    exits = {member: syntax.left_open(member) for member in (*required, *optional, *free)}
-    free_exits = [rules.choice(found)] if (found := [*filter(None, map(exits.get, free))]) else []
+    left_open = cache(syntax.left_open)
+    free_exits = [rules.choice(found)] if (found := [*filter(None, map(left_open, free))]) else []
     after: dict[tuple[int, int], str] = {}
 
     def options(state: int, count: int, lead: str, end: str) -> str:
@@ -121,7 +174,7 @@ def any_order(
         ]:
             if (counted := count if is_required else extras.after(count)) is not None:
                 choices.append(f"{lead} {member} {after[then, counted]}")
-        if leaving := [*filter(None, map(exits.get, progress.unwritten(state))), *free_exits]:
+        if leaving := [*filter(None, map(left_open, progress.unwritten(state))), *free_exits]:
             choices.append(f"{lead} {rules.choice(leaving)}")
         # Where no member is left to write, the count is one that this state never has.
         may_end = not choices or (progress.is_complete(state) and count >= extras.least)
@@ -142,7 +195,7 @@ def any_order(
 def in_order(
     rules: Rules,
     syntax: ObjectSyntax,
-    members: list[tuple[str, bool]],
+    members: Listed,
     other: Others,
     counts: Counts = (0, None),
 ) -> str:

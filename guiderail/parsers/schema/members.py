@@ -4,7 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from guiderail.parsers.ebnf import Rules, literal, writable
-from guiderail.parsers.schema.key_order import MAX_TRACKED_REQUIRED, any_order, in_order
+from guiderail.parsers.schema.key_order import (
+    MAX_TRACKED_REQUIRED,
+    Listed,
+    any_order,
+    in_order,
+    interleaved,
+)
 from guiderail.parsers.schema.keys import KeyKind, any_other_key, is_allowed_name, other_keys
 from guiderail.parsers.schema.object_syntax import ObjectSyntax, OtherKeys
 from guiderail.parsers.schema.patterns import Spelling
@@ -55,9 +61,10 @@ class Members:
         self, shape: Shape, written: ObjectFormat, *, closed: bool, ordered: bool
     ) -> str | None:
         """None if no object fits. A `closed` one has only the keys that the client named."""
-        members = self._listed(shape, written, shape.as_written() if closed else shape)
-        if members is None:
+        by_name = self._listed(shape, written, shape.as_written() if closed else shape)
+        if by_name is None:
             return None
+        members = list(by_name.values())
         others = [] if closed else self._unlisted(shape, written)
         required = [member for member, needed in members if needed]
         least, most = shape.count_range("minProperties", "maxProperties")
@@ -68,16 +75,22 @@ class Members:
             return None
         counts = least, None if room is not None and (most or 0) >= room else most
         if ordered:
+            # No one order is the client's where an open object draws on several lists.
+            lists = _lists(shape, by_name) if others and counts == (0, None) else []
+            if len(lists) > 1 and (
+                mixed := interleaved(self._rules, written.syntax, lists, others)
+            ):
+                return mixed
             return in_order(self._rules, written.syntax, members, others, counts)
         optional = [member for member, needed in members if not needed]
         return any_order(self._rules, written.syntax, required, optional, others, counts)
 
     def _listed(
         self, shape: Shape, written: ObjectFormat, naming: Shape
-    ) -> list[tuple[str, bool]] | None:
+    ) -> dict[str, tuple[str, bool]] | None:
         """Each member that can be written, and whether it is required."""
         self._resolver.steps += len(shape.names) * len(shape.parts)
-        members = []
+        members = {}
         for name in _spellable(shape, written.syntax):
             is_allowed = name in naming.names and (
                 self._strings is None or is_allowed_name(self._resolver, shape, name)
@@ -90,7 +103,7 @@ class Members:
                 return None
             if rest is not None:
                 member = self._rules.add(f"{_key(name, written.syntax)} {rest}")
-                members.append((member, name in shape.required))
+                members[name] = member, name in shape.required
         return members
 
     def _unlisted(self, shape: Shape, written: ObjectFormat) -> list[str]:
@@ -121,6 +134,14 @@ class Members:
                 return None
             members.append(self._rules.add(f"{key} {rest}"))
         return members
+
+
+def _lists(shape: Shape, members: dict[str, tuple[str, bool]]) -> list[Listed]:
+    """Each member in the first `properties` that has it, or else by itself."""
+    left, lists = dict(members), []
+    for names in shape.as_written().each("properties", dict):
+        lists.append([left.pop(name) for name in names if name in left])
+    return [*filter(None, lists), *([member] for member in left.values())]
 
 
 def _key(name: str, syntax: ObjectSyntax) -> str:

@@ -50,6 +50,7 @@ class RawStrings:
             close=rules.shared(close),
             free=self._tail,
             only=(guard,),
+            guarded=Characters.of(marker[0]),
             spell=spell,
             closed=lambda pattern: rules.add(f"{rules.regex(pattern)} {close}"),
         )

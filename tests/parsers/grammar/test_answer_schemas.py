@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import permutations
 
 import pytest
 import xgrammar
@@ -168,6 +169,14 @@ def test_keys_keep_their_order_and_whitespace_its_bound():
     assert matches("{" + " " * 12 + '"z": 1, "a": 2}')
     for text in ("{" + " " * 13 + '"z": 1, "a": 2}', '{"a": 2, "z": 1}', '{"z":1,"a":2,"b":3}'):
         assert not matches(text)
+
+
+def test_the_keys_of_a_branch_may_stand_among_the_shared_ones():
+    branches = [having(c=INTEGER, d=INTEGER), having(e=INTEGER)]
+    matches = matcher_of(having(b=INTEGER, a=INTEGER) | {"oneOf": branches})
+    orders = {"".join(keys) for keys in permutations("abcd")}
+    accepted = {keys for keys in orders if matches(json.dumps(dict.fromkeys(keys, 1)))}
+    assert accepted == {"bacd", "bcad", "bcda", "cbad", "cbda", "cdba"}
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,11 @@ STRICT_VALUES = {
     "long minimum": ({"minLength": 20}, ["a" * 20], ["a" * 19]),
     "wide pattern": ({"pattern": "^[^/]+$"}, ["<a_b> |.txt"], ["", "a/b"]),
     "search": ({"pattern": r"\d{2}"}, ["<a> 12 b"], ["1 2"]),
+    "long search": (
+        {"pattern": "[a-f0-9]{8}(-[a-f0-9]{12}){3}"},
+        ["<" + "a" * 8 + ("-" + "a" * 12) * 3],
+        ["a-a"],
+    ),
     "lookahead": ({"pattern": r"^(?!\.$)\d*\.?\d*$"}, ["12.50", ".5"], [".", "twelve"]),
     "any pattern and length": ({"pattern": "^a.*b$", "maxLength": 4}, ["a<>b"], ["acccb", "ab."]),
     "prefix": ({"pattern": "^https?://"}, ["http://a/b_c?d"], ["ftp://a"]),
