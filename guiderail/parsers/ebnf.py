@@ -7,7 +7,8 @@ are stored once.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager
 
 EMPTY = '""'
 
@@ -36,7 +37,8 @@ class Rules:
         self._bodies: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self.size = 0
-        """Characters in all bodies."""
+        """Characters in all bodies, but for those that were added `aside`."""
+        self.size_aside = 0
         self.walks = 0.0
         """How many times over the limits on strings make the compiler walk the vocabulary."""
         self._weights: dict[str, float] = {}
@@ -62,6 +64,14 @@ class Rules:
             name = self._names[key] = self.reserve()
             self.define(name, body(name))
         return self._names[key]
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For rules with a budget of their own, so that they take no room from the others."""
+        size = self.size
+        yield
+        self.size_aside += self.size - size
+        self.size = size
 
     def weigh(self, name: str, walks: float) -> str:
         """Notes how many times over a rule makes the compiler walk the vocabulary."""

@@ -58,19 +58,25 @@ def tool_arguments(
         arguments = _bound_input(tool, level, text.rules, argument_format(unchecked))
         affordable = text.rules.size < _MAX_GRAMMAR_SIZE and steps < _MAX_STEPS
         if level == "full" and affordable and not arguments:
-            # A strict tool whose conditions take too much room is written again without them.
-            for kind in (ExactResolver, Resolver) if tool.strict else (Resolver,):
-                resolver = kind.of_tool(tool.declaration)
-                json = JsonRules(text, resolver, strict=tool.strict)
-                written = argument_format(json)
-                shapes = resolver.argument_shapes()
-                arguments = _one_of(shapes, json, written) or _one_of(
-                    shapes, json, _lenient(written)
-                )
-                steps += resolver.work
-                if not json.exhausted:
-                    break
+            arguments, work = _by_schema(tool, text, argument_format)
+            steps += work
         yield tool.name, arguments or anything
+
+
+def _by_schema(
+    tool: Tool, text: JsonText, argument_format: ArgumentFormat
+) -> tuple[str | None, int]:
+    """And the steps that it took. Conditions that take too much room are left out."""
+    steps = 0
+    for kind in (ExactResolver, Resolver) if tool.strict else (Resolver,):
+        resolver = kind.of_tool(tool.declaration)
+        json = JsonRules(text, resolver, strict=tool.strict)
+        shapes, written = resolver.argument_shapes(), argument_format(json)
+        arguments = _one_of(shapes, json, written) or _one_of(shapes, json, _lenient(written))
+        steps += resolver.work
+        if not json.exhausted:
+            break
+    return arguments, steps
 
 
 def _bound_input(

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 
 from guiderail.parsers.ebnf import EMPTY, Rules
-from guiderail.parsers.schema.automata import Automaton
+from guiderail.parsers.schema.automata import Automaton, Edges
 from guiderail.parsers.schema.characters import ASCII, NO_CHARACTER, Characters
 from guiderail.parsers.schema.patterns import Spelling
 
@@ -58,10 +58,8 @@ class Quoting:
 
 def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str:
     """A string of the automaton, which must have one, and its end."""
-    plan, shared = (
-        _plan_of(automaton, quoting.guarded),
-        cache(partial(shared_character, rules, quoting)),
-    )
+    plan = _plan_of(automaton, quoting.guarded)
+    shared = cache(partial(shared_character, rules, quoting))
     names: dict[int, str] = {}
 
     def name(state: int) -> str:
@@ -156,6 +154,7 @@ class _Plan:
         ]
         self._cost = sum(self.costs)
         self._usual = {0, *(target for edges in self._edges for target in _main_targets(edges))}
+        self._unguarded = _reached_without(self._edges, guarded)
         self._loops = {n for n, edges in enumerate(self._edges) if n in _main_targets(edges)}
         self._is_cheap = sum(self.costs[state] for state in self._usual) <= _CHEAP_AUTOMATON
         self._lasting = cache(self._states_that_last)
@@ -163,14 +162,16 @@ class _Plan:
         self.shares = cache(self._shares)
 
     def _shares(self, state: int) -> bool:
-        """A rare state does even without shortcuts: its masks are slow, but seldom asked for."""
-        if self.costs[state] <= _CHEAP_STATE:
+        is_usual = state in self._usual
+        if self.costs[state] <= _CHEAP_STATE or self._cost <= _CHEAP_AUTOMATON:
             return False
-        if state not in self._usual:
-            return self._cost > _CHEAP_AUTOMATON
+        if not (is_usual or state in self._unguarded):
+            return True  # Even without shortcuts: its masks are slow, but seldom asked for.
+        if is_usual and self._is_cheap:
+            return False
         if state in self._loops and len(self._loops) <= _CHEAP_AUTOMATON:  # Text stays in these.
             return False
-        return not self._is_cheap and all(map(self._is_far, _main_targets(self._edges[state])))
+        return all(map(self._is_far, _main_targets(self._edges[state])))
 
     def _is_far(self, state: int) -> bool:
         sure = self.sure_after(state)
@@ -197,7 +198,17 @@ class _Plan:
 _plan_of = lru_cache(maxsize=64)(_Plan)
 
 
-def _main_targets(edges: dict[int, Characters]) -> list[int]:
+def _reached_without(edges: tuple[Edges, ...], characters: Characters) -> set[int]:
+    reached, pending = {0}, [0]
+    while pending:
+        onward = edges[pending.pop()].items()
+        found = {target for target, some in onward if (some - characters).ranges} - reached
+        reached |= found
+        pending += found
+    return reached
+
+
+def _main_targets(edges: Edges) -> list[int]:
     """Where more than the odd token leads."""
     widest = max(map(Characters.share, edges.values()), default=0)
     return [target for target, characters in edges.items() if characters.share() * 20 >= widest]

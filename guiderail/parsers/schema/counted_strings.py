@@ -9,7 +9,7 @@ from functools import cache
 from guiderail.parsers.ebnf import EMPTY, Rules
 from guiderail.parsers.schema.automata import of_length
 from guiderail.parsers.schema.automaton_rules import Quoting, automaton_rules, shared_character
-from guiderail.parsers.schema.characters import Characters
+from guiderail.parsers.schema.characters import NO_CHARACTER, Characters
 from guiderail.parsers.schema.json_strings import json_quoting
 
 ENDLESS = 10**9
@@ -30,16 +30,18 @@ def counted_rest(
     rules: Rules, quoting: Quoting, characters: Characters, least: int, most: int | None
 ) -> str | None:
     """The same after its opening quote."""
-    one = shared_character(rules, quoting, characters, characters, _TAIL)
-    most = 0 if one is None else None if most is None or most > ENDLESS else most
+    most = None if most is None or most > ENDLESS else most
+    if quoting.spell(characters) is None:
+        characters, most = NO_CHARACTER, 0
     if least > (ENDLESS if most is None else most):
         return None
 
     def closing(fewest: int, longest: int | None) -> str:
         return automaton_rules(rules, of_length(fewest, longest, characters), quoting)
 
-    if one is None or (least if most is None else most) <= _TAIL:
+    if (least if most is None else most) <= _TAIL:
         return closing(least, most)
+    one = shared_character(rules, quoting, characters, characters, _TAIL) or EMPTY
 
     @cache
     def exactly(count: int) -> str:

@@ -14,6 +14,9 @@ from guiderail.parsers.schema.shape import Counts, Shape
 _MAX_WALKS_A_SCHEMA = 40
 MAX_WALKS_A_TURN = 130
 _CHEAP_REGEX = 8
+# In characters of rules.
+_MAX_SIZE_A_SCHEMA = 80_000
+_MAX_SIZE_A_TURN = 300_000
 _STATES_A_COUNT = 32
 
 _ANY_LENGTH: Counts = 0, None
@@ -32,6 +35,7 @@ class StringRules:
         self._patterns = patterns
         self._longest_count = longest_count
         self._max_walks = min(rules.walks + _MAX_WALKS_A_SCHEMA, MAX_WALKS_A_TURN)
+        self._max_size = min(rules.size_aside + _MAX_SIZE_A_SCHEMA, _MAX_SIZE_A_TURN)
         self._rests: dict[tuple[object, ...], str | None] = {}
         self._written: dict[tuple[Automaton, str], str] = {}
 
@@ -78,11 +82,10 @@ class StringRules:
         key = automaton, quoting.close
         if key not in self._written:
             writable = self._patterns.common(automaton, *quoting.only)
-            if not (
-                writable and writable.edges and self._patterns.affords_states(len(writable.edges))
-            ):
+            if not (writable and writable.edges and self._has_room_for(len(writable.edges))):
                 return None
-            self._written[key] = automaton_rules(self._rules, writable, quoting)
+            with self._rules.aside():
+                self._written[key] = automaton_rules(self._rules, writable, quoting)
         return self._booked(self._written[key])
 
     def _counted(self, patterns: list[str], lengths: Counts, quoting: Quoting) -> str | None:
@@ -94,18 +97,23 @@ class StringRules:
             run = repeated_class(Shape((limits,)))
         if run is None or quoting.only or (run[1] <= 1 and run[2] is None and patterns):
             return None
-        if not self._patterns.affords_states(_STATES_A_COUNT):
+        if not self._has_room_for(_STATES_A_COUNT):
             return None
-        return self._booked(counted_rest(self._rules, quoting, *run))
+        with self._rules.aside():
+            return self._booked(counted_rest(self._rules, quoting, *run))
 
     def _as_regex(self, pattern: str, quoting: Quoting, *, exact: bool) -> str | None:
         """One rule compiles faster than one for each state."""
         whole = string_expression(Shape(({"pattern": pattern},)), quoting.spell)
-        if not (whole and whole.text) or (
-            exact and (not whole.is_exact or whole.cost > _CHEAP_REGEX)
-        ):
+        if whole is None or not whole.text:
+            return None
+        if exact and not (whole.is_exact and whole.cost <= _CHEAP_REGEX):
             return None
         return self._booked(self._rules.weigh(quoting.closed(whole.text), whole.cost))
+
+    def _has_room_for(self, states: int) -> bool:
+        is_full = self._rules.size_aside >= self._max_size and states >= _STATES_A_COUNT
+        return not is_full and self._patterns.affords_states(states)
 
     def _booked(self, rule: str | None) -> str | None:
         return rule if rule and self._rules.book(rule, self._max_walks) else None
