@@ -19,6 +19,7 @@ SHORT_STRING = 32
 """The longest length that is counted, and so the most that one string may cost."""
 
 _MAX_PATTERN = 1000
+_ECMA_SPELLINGS = re.compile(r"\(\?<(?=\w)|\\[wdsWDS]-|-(?=\\[wdsWDS])|\\.")
 _NARROW_COUNTS = 4
 _UNBOUNDED = _parser.MAXREPEAT
 _DIGITS = Characters.of(string.digits)
@@ -62,9 +63,16 @@ def parse(pattern: str) -> Any:
 def parse_regex(pattern: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _parser.parse(re.sub(r"\(\?<(?=\w)", "(?P<", pattern))
+            return _parser.parse(_ECMA_SPELLINGS.sub(_as_python, pattern))
     except (re.error, RecursionError, OverflowError, ValueError):
         return None
+
+
+def _as_python(piece: re.Match[str]) -> str:
+    """A named group, or a hyphen that is no range, as in `[\\w-.]`."""
+    if piece[0] == "(?<":
+        return "(?P<"
+    return piece[0] if piece[0] == "\\-" else piece[0].replace("-", "\\-")
 
 
 def string_expression(

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from referencing import Registry
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import DRAFT4, DRAFT202012
 
 _SCHEMA_OR_LIST = frozenset(
     {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
@@ -52,7 +52,8 @@ class References:
 
     def _walk(self, root: dict[str, Any]) -> None:
         # `referencing` expects valid schemas, and fails on others with errors of any class.
-        registry: Registry[Any] = Registry().with_resource("", DRAFT202012.create_resource(root))
+        draft = DRAFT4 if "draft-04" in str(root.get("$schema")) else DRAFT202012
+        registry: Registry[Any] = Registry().with_resource("", draft.create_resource(root))
         crawled = False
         with suppress(Exception):
             registry, crawled = registry.crawl(), True
@@ -64,9 +65,9 @@ class References:
                 continue
             seen.add(id(schema))
             self.reached.append(schema)
-            if crawled and entering and "$id" in schema:
+            if crawled and entering and ("$id" in schema or "id" in schema):
                 with suppress(Exception):
-                    scope = scope.in_subresource(DRAFT202012.create_resource(schema))
+                    scope = scope.in_subresource(draft.create_resource(schema))
             pending += [(child, scope, True) for child in _subschemas(schema)]
             if "$ref" not in schema:
                 continue

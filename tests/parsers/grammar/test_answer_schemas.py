@@ -117,6 +117,13 @@ CASES = {
         [{"a": 1, "b": 1}],
         [{"a": 1}],
     ),
+    "draft 4 ids": (
+        {"$schema": "http://json-schema.org/draft-04/schema#", "id": "https://example.com/s"}
+        | having(id={"$ref": "#n"}, b={"$ref": "https://example.com/s#/definitions/n"})
+        | {"definitions": {"n": INTEGER | {"id": "#n"}}},
+        [{"id": 1, "b": 1}],
+        [{"id": "", "b": 1}, {"id": 1, "b": ""}],
+    ),
     "draft 4 bound": (
         {"$schema": "http://json-schema.org/draft-04/schema#", "type": "integer"}
         | {"minimum": 1, "exclusiveMinimum": True},

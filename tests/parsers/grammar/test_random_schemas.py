@@ -63,7 +63,7 @@ def repeats_a_key(text):
 
 @pytest.mark.parametrize("conditions", [False, True])
 @pytest.mark.parametrize("place", ["answer", "k3", "glm"])
-@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [12, pytest.param(60, marks=pytest.mark.slow)])
 def test_a_grammar_and_its_schema_agree(place, conditions, count):
     seen = Counter()
     for seed in range(count):

@@ -164,6 +164,11 @@ def test_an_automaton_holds_exactly_what_a_search_finds():
     assert checked > 130
 
 
+def test_a_hyphen_beside_a_class_is_no_range():
+    found, _ = read_pattern(r"^(?<user>[\w-.]+)@[.-\d]\-$")
+    assert ["a-b.c@--" in found, "a@1-" in found, "a@/-" in found] == [True, True, False]
+
+
 @pytest.mark.parametrize("pattern", [r"^(.)\1$", r"^(?!(.)\1)a", "(?<=ab) ", "^(?!.*(?<!ab) )a"])
 def test_what_no_automaton_holds_lets_more_fit_and_never_less(pattern):
     found, _ = read_pattern(pattern)
