@@ -95,7 +95,7 @@ def test_costly_strings_take_no_room_from_the_arguments_after_them():
     limited = {f"k{n}": STRING | {"pattern": f"^[^{n}]*$", "maxLength": 128} for n in range(10)}
     grammar = Grammar("glm", chat(tool({"properties": limited | {"n": INTEGER}}, strict=True)))
     assert [grammar.accepts_call({"n": value}) for value in (1, "x")] == [True, False]
-    assert not grammar.accepts_call({"k9": "9"})
+    assert not grammar.accepts_call({"k0": "a" * 129})
 
 
 def test_tools_past_the_work_of_a_turn_keep_only_their_form():
