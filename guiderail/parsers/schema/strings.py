@@ -10,8 +10,8 @@ from guiderail.parsers.schema.pattern_budget import Patterns
 from guiderail.parsers.schema.patterns import repeated_class, string_expression
 from guiderail.parsers.schema.shape import Counts, Shape
 
-# In walks of the vocabulary.
-_MAX_WALKS_A_SCHEMA = 40
+# In walks of the vocabulary. A schema is to compile within 2 s.
+_MAX_WALKS_A_SCHEMA = 30
 MAX_WALKS_A_TURN = 130
 _CHEAP_REGEX = 8
 # In characters of rules.
