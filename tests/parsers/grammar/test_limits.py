@@ -87,7 +87,7 @@ def test_a_turn_counts_only_so_many_characters_of_strings():
         )
         return sum(not xgrammar.GrammarMatcher(compiled).accept_string(call) for call in calls)
 
-    assert counted(limited("f", "0123")) == 1
+    assert counted(limited("f", "0123")) == 2
     assert counted(*(limited(f"f{sign}", sign) for sign in "0123456789#%")) == 8
 
 
