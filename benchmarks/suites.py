@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chat, failover, growth, huge, parsing, placement, sharing, tools
+from benchmarks import chat, failover, growth, huge, parsing, placement, prefill, sharing, tools
 from benchmarks.figures import Row
 from benchmarks.servers import Pair, endpoint, vllm_serve
 from benchmarks.tools import THERMOSTAT, Tools
@@ -28,7 +28,7 @@ Results = Iterator[Row | str]
 
 NAMES = (
     *("smollm2", "tiny_glm", "drafts", "unseen_tools"),
-    *("parsing", "growth", "restart", "affinity", "failover", "placement", "gpu_path"),
+    *("parsing", "growth", "restart", "affinity", "failover", "placement", "prefill", "gpu_path"),
 )
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 
@@ -109,6 +109,11 @@ class Suites:
             yield from placement.simulated(placement.read_trace(self.trace))
         else:
             yield "Simulated placement: not measured, for want of --trace."
+
+    def prefill(self) -> Results:
+        """On real weights, since the tiny GLM reads a prompt in no time."""
+        with self._cluster({"models": prefill.models(self._sized({"source": SMOLLM2}))}) as cluster:
+            yield from prefill.bystander(cluster, min(self.rounds, 3))
 
     def gpu_path(self) -> Results:
         """In a process of its own, which on a CPU has vLLM 0.35 in front of the installed one."""
