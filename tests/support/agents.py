@@ -172,7 +172,7 @@ class Codex(Agent):
 
 class Opencode(Agent):
     name = "opencode"
-    asks_for_summary = "anchored summary"
+    asks_for_summary = "context summarization agent"
     quiet = {"OPENCODE_PURE": "1", "npm_config_offline": "true"} | _flags(
         "AUTOUPDATE MODELS_FETCH DEFAULT_PLUGINS LSP_DOWNLOAD CLAUDE_CODE EXTERNAL_SKILLS",
         "OPENCODE_DISABLE_",

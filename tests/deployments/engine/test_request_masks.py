@@ -94,6 +94,21 @@ def test_masks_equal_xgrammars_along_right_and_wrong_drafts(family, kind):
             turn = turn[count:]
 
 
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_glm_value_that_quotes_markers_and_is_never_closed_is_still_free_text(parallel):
+    grammar = Grammar("glm", chat(tool(MIXED), parallel_tool_calls=parallel))
+    value = "One '</arg_value>', two </tool_call> or <arg_key>a key</arg_key> and more words"
+    begun = f"<tool_call>f<arg_key>text</arg_key><arg_value>{value}"
+    turn = grammar.vocabulary.encode_markup(f"{begun}</tool_call>")
+    masks, reference = masks_of(grammar), xgrammar.GrammarMatcher(grammar.compiled)
+    for start, token_id in enumerate(turn):
+        assert_same_masks(grammar, masks, reference, turn[start : start + 6])
+        was_free = masks.along([])[0].is_free_text
+        commit(masks, [token_id])
+        assert reference.accept_token(token_id)
+    assert was_free
+
+
 def test_a_mask_from_after_a_rejected_draft_is_not_kept():
     """Both strings start at the same byte under the same rule, but end in different ways."""
     either = [{"prefixItems": [{"const": 1}, TEXT], "items": False}]
