@@ -32,6 +32,8 @@ from guiderail.parsers.dialects.tools import (
     function_tool,
     left_out_label,
 )
+from guiderail.parsers.ebnf import writable
+from guiderail.parsers.schema.validity import tool_schema_fault
 
 _JOINT = "__"
 _NAMED = ("function", "custom", "namespace")
@@ -127,7 +129,7 @@ class Toolbox:
                     raise
                 self._left_out.append(label("tool", tool.get("name")))
             limits.enforce(len(tools), limits.TOOLS, "tools", param)
-        return tuple(filter(None, tools))
+        return tuple(tool for tool in tools if tool and (not lenient or self._is_sound(tool)))
 
     def update(self, sent: Json, param: str) -> Iterator[Message]:
         """What a `configuration_update` does to the tools."""
@@ -186,6 +188,13 @@ class Toolbox:
             self._by_other_name[named.name].add(shown)
             self._by_other_name[f"{namespace.name}.{named.name}"].add(shown)
         return (custom_tool if declared.custom else function_tool)(fields, param)
+
+    def _is_sound(self, tool: Tool) -> bool:
+        """Leaves out a tool for which the turn's grammar would be refused."""
+        if writable(tool.name) and not (tool.strict and tool_schema_fault(tool.declaration)):
+            return True
+        self._left_out.append(label("tool", tool.name))
+        return False
 
     def _all_chosen(self, entries: list[ResponsesToolChoice]) -> tuple[str, ...]:
         limits.enforce(len(entries), limits.TOOLS, "tools", "tool_choice.tools")

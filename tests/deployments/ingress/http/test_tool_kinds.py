@@ -220,6 +220,15 @@ async def test_a_deferred_tool_is_declared_where_it_is_loaded(api, model, dialec
     assert third.count("High water.") == 1
 
 
+async def test_a_found_tool_whose_grammar_would_be_refused_is_left_out(api):
+    invalid = {"name": "odd", "strict": True, "parameters": {"type": "text"}}
+    search, _, found, _ = loading("responses")
+    found["tools"] = [invalid, {"name": "a\0"}, TIDE]
+    response = await api.responses(input=[*HELLO, search, found], tools=[SEARCH])
+    assert response.headers["x-guiderail-left-out"] == "tool:odd, tool:a_"
+    assert list(callable_names(api)) == ["tool_search", "tide"]
+
+
 async def test_a_deferred_tool_that_nothing_could_load_is_shown_at_once(api):
     hosted = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
     for request in (
