@@ -8,6 +8,8 @@ UV := .tools/uv/bin/uv
 INSTALLED := .venv/installed-$(EXTRA)
 GPU_PATH_TESTS := -p no:schemathesis tests/gpu_path tests/grammar_cache/test_slim.py \
 	tests/deployments/engine/test_request_masks.py \
+	tests/deployments/engine/tiers/test_tiered_engines.py \
+	tests/deployments/engine/tiers/test_vllm_names.py \
 	tests/deployments/engine/test_arguments.py::test_production_configs_pass_through_vllms_argument_class
 # Given ARGS, only the tests that they name run.
 on_gpu_path = $(if $(ARGS),true,scripts/on-gpu-path $(1) .venv/bin/pytest)
