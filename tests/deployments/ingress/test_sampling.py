@@ -115,6 +115,7 @@ def test_every_engine_value_can_be_set_by_a_client():
         stop_token_ids=[1],
         custom_params={"a": 1},
         cache_salt="a",
+        priority=1,
         stop=["", "end"],
     )
     unset = [name for name, value in msgspec.structs.asdict(sampling).items() if not value]
