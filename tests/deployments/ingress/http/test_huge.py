@@ -38,9 +38,9 @@ def jobs(monkeypatch):
     """The work that went to a child."""
     sent = []
 
-    def noted(work):
+    def noted(work, *arguments):
         sent.append(work)
-        return in_child(work)
+        return in_child(work, *arguments)
 
     for module in (bodies, deployment):
         monkeypatch.setattr(module, "in_child", noted)
