@@ -177,10 +177,10 @@ async def test_a_grammar_that_only_seemed_cheap_is_refused_from_then_on(handle, 
     assert (await error_of(client.ensure("request", "small", digest, broken))).status == 400
 
 
-async def test_limits_on_strings_and_a_clients_own_grammar_wait_for_a_verdict():
-    counted = taking({"type": "string", "pattern": "^[^!]{1,30}$"})
-    counted["properties"]["other"] = {"type": "string", "pattern": "^[^?]{1,30}$"}
-    turns = chat(tool(counted, strict=True)), chat(tool({}), answer=answer("regex", "a"))
+async def test_many_limits_on_strings_and_a_clients_own_grammar_wait_for_a_verdict():
+    counted = [taking({"type": "string", "pattern": f"^[^{mark}]{{1,30}}$"}) for mark in "!?#%"]
+    tools = [tool(schema, f"f{n}", strict=True) for n, schema in enumerate(counted)]
+    turns = chat(*tools), chat(tool({}), answer=answer("regex", "a"))
     assert not any(family("smollm2").constraint(turn, "full").is_cheap(30) for turn in turns)
 
 

@@ -60,8 +60,8 @@ def vllm_params(asked, rules=RULES):
 
 
 def test_every_field_on_either_side_is_mapped_or_listed_as_unused():
-    assert set(Sampling.__struct_fields__) == {*MAPPED, "cache_salt"}, (
-        "the salt goes with the prompt"
+    assert set(Sampling.__struct_fields__) == {*MAPPED, "cache_salt", "priority"}, (
+        "the salt goes with the prompt, and the priority beside it"
     )
     theirs = {name for name in vllm_params(request()).__struct_fields__ if name[0] != "_"}
     mapped = {name for _, name, _ in MAPPED.values()}
