@@ -17,6 +17,7 @@ from starlette.requests import Request
 
 from guiderail.deployments.ingress.http.response_store import ResponseStore
 from guiderail.deployments.settings import FrontSettings
+from tests.support.grammars import FAMILIES, family
 
 RELEASED, CALLS = (
     [line.split() for line in Path(__file__).with_name(file).read_text().splitlines()]
@@ -78,3 +79,9 @@ async def test_a_body_is_decoded_by_the_released_calls():
 def test_a_moved_program_runs_under_its_old_name():
     command = [sys.executable, "-m", "guiderail.cluster.node"]
     assert "NodePlan" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_vocabulary_still_takes_half_a_surrogate_pair(name):
+    encode = family(name).vocabulary.encode_text
+    assert encode("cut \ud83d") == encode("cut \ufffd")

@@ -23,6 +23,7 @@ from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 
 SEGMENT_CACHE_BYTES = 128 << 20
 _CACHE_ENTRY_OVERHEAD = 400
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 _tokens_left = ContextVar("tokens_left", default=sys.maxsize)
 
@@ -82,7 +83,9 @@ class _FileVocabulary(Vocabulary):
             known = self._segments.get(text)
         if known is not None:
             return _counted(known[0].tolist())
-        token_ids = list(chain.from_iterable(map(_counted, self._encode(text))))
+        # Requests are mended at the edge, but a program may call this with any string.
+        whole = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+        token_ids = list(chain.from_iterable(map(_counted, self._encode(whole))))
         size = sys.getsizeof(text) + 4 * len(token_ids) + _CACHE_ENTRY_OVERHEAD
         if size <= self._segments.maxsize:
             entry = (array("I", token_ids), size)
