@@ -191,7 +191,9 @@ async def test_a_lease_that_ended_on_its_way_is_not_read(pair):
 
 
 @pytest.mark.slow
-async def test_a_lease_that_ends_in_a_long_queue_is_given_up_and_the_turn_keeps_its_place(pair):
+async def test_a_lease_that_ends_in_a_long_queue_is_given_up_and_the_turn_keeps_its_place(
+    pair, tiers
+):
     decoder, prefiller = pair
 
     async def keep_a_place_taken():
@@ -204,14 +206,14 @@ async def test_a_lease_that_ends_in_a_long_queue_is_given_up_and_the_turn_keeps_
     request = await leased(prefiller, cold())
     reading = asyncio.create_task(transferred(decoder, request))
     await asyncio.sleep(0.5)
-    later = [asyncio.create_task(run(decoder, cold(8, max_tokens=300))) for _ in range(2)]
+    later = [asyncio.create_task(run(decoder, cold(8, max_tokens=300))) for _ in range(4)]
     await overwrite_every_block(prefiller)
     assert not reading.done()
     for task in crowd:
         task.cancel()
-    done, _ = await asyncio.wait([reading, *later], return_when=asyncio.FIRST_COMPLETED)
-    assert reading in done
     assert await reading == 0
+    # While vLLM searches the directory for a turn, it gives the two free places to others.
+    assert sum(task.done() for task in later) <= (2 if tiers else 0)
     await asyncio.gather(*later)
 
 
