@@ -136,7 +136,8 @@ def steps_a_token(name: str, source: Path, rows: list[dict]) -> Row:
             calls += 1
     counts = core.worker.counts
     work = f"{calls} real calls, {counts['tokens']:,} tokens, as {name} writes them"
-    return Row(work, "steps a token", [counts["steps"] / counts["tokens"]], [1], "no drafts")
+    steps = [counts["steps"] / counts["tokens"]]
+    return Row(work, "steps a token", steps, [1], "no drafts", at_most=0.6)
 
 
 def main() -> None:

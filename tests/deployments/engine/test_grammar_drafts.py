@@ -106,3 +106,12 @@ def test_forced_bytes_may_end_or_start_inside_a_character(vocabulary):
     assert matcher.accept_token(first)
     assert drafted(matcher) == "龘!".encode()[1:]
     assert all(map(matcher.accept_token, rest))
+
+
+@pytest.mark.parametrize("word", ["ticker", "substance", "geolocation", "acceleration", "hospital"])
+def test_a_choice_has_a_row_for_the_way_that_its_tokenizer_spells_it(vocabulary, word):
+    matcher = regex_matcher(vocabulary, f"({word}|zone) is next")
+    mask = xgrammar.allocate_token_bitmask(1, len(vocabulary.table.tokens)).numpy()
+    matcher.fill_next_token_bitmask(mask)
+    first, *rest = vocabulary.encode_text(f"{word} is next")
+    assert (first, rest) in GrammarDrafter(vocabulary, limit=8).after_each_choice(matcher, mask[0])

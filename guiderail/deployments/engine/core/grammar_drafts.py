@@ -55,7 +55,7 @@ class GrammarDrafter:
 
     def after_each_choice(self, matcher: BoundedMatcher, mask: Any) -> list[tuple[int, list[int]]]:
         """The likely tokens under the matcher's mask, each with what it would force."""
-        tokens, choices = self._table.tokens, []
+        tokens, choices = self._table.tokens, dict[int, list[int]]()
         allowed = sorted(_allowed(mask, _MOST_CHOICES), key=tokens.__getitem__)
         # A model rarely stops short of a longer token that fits.
         likely = [
@@ -66,9 +66,13 @@ class GrammarDrafter:
         for token_id in likely[:_MOST_ROWS]:
             if token_id not in self._table.stop_ids and matcher.accept_token(token_id):
                 if forced := self.drafts(matcher, []):
-                    choices.append((token_id, forced))
+                    choices[token_id] = forced
+                    # But it does where its tokenizer would, as with `t`, `icker` for `tick`, `er`.
+                    first, *rest = self._respelled([token_id, *forced])
+                    if rest and first in allowed:
+                        choices.setdefault(first, rest[: self._limit])
                 matcher.rollback(1)
-        return choices
+        return list(choices.items())
 
     def _longest_forced(self, allowed: list[int]) -> int | None:
         """The longest token that every longer allowed one starts with."""
