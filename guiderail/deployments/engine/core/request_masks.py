@@ -3,7 +3,7 @@
 The GPU waits for these, and a fill walks the vocabulary. A parser shows its place in the grammar,
 and where its open rules began, but not the rules that wait there. So we label each such position
 by the situation and the tokens that led to it. A place with equal labels is the same situation,
-in any request, whatever the strings and numbers on the way held.
+in any request, whatever the strings on the way held.
 
 Our grammars spell free text as a loop over tokens. There, the parser need not even see a draft.
 """
