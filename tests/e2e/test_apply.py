@@ -76,6 +76,7 @@ def test_a_bad_config_changes_nothing(cluster, mistake, named):
     assert replica_ids(cluster) == before
 
 
+@pytest.mark.slow
 def test_settings_that_fail_only_at_load_change_nothing(cluster):
     config, before, front = cluster.config, replica_ids(cluster), front_versions(cluster)
     config["routes"]["added"] = {"smollm2": 1}

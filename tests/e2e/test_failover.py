@@ -82,7 +82,7 @@ def wait_for_replacement(cluster, lost, model="tiny-glm", replicas=2):
     wait_until(lambda: get(cluster, "/health").status_code == 200)
 
 
-@pytest.mark.parametrize("victim", ["engine core", "actor"])
+@pytest.mark.parametrize("victim", ["engine core", pytest.param("actor", marks=pytest.mark.slow)])
 def test_eight_constrained_streams_survive_a_sigkill(cluster, victim):
     resumes = metric(cluster, "guiderail_resumes_total", model="tiny-glm")
     streams = constrained_streams(cluster)
@@ -112,6 +112,7 @@ def test_streams_leave_a_replica_that_falls_silent(cluster):
     wait_until(lambda: in_flight(cluster, "tiny-glm") == 0)
 
 
+@pytest.mark.slow
 def test_with_one_replica_a_stream_waits_for_the_replacement_and_the_route_falls_back(cluster):
     streams = constrained_streams(cluster, "tiny-k3", count=2)
     replica, actor = busiest(cluster, "tiny-k3")

@@ -33,6 +33,7 @@ def greedy_tokens(cluster, model, constraint):
     return [entry["bytes"] for entry in choice["logprobs"]["content"]]
 
 
+@pytest.mark.slow
 def test_tensor_parallel_mtp_gives_the_plain_greedy_tokens_under_every_constraint(cluster):
     plain, parallel = (
         in_parallel(lambda one: greedy_tokens(cluster, model, one), CONSTRAINTS)  # noqa: B023

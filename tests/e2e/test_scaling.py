@@ -72,6 +72,7 @@ def test_a_request_for_more_places_than_the_pool_has_is_served_in_turn(cluster):
     wait_until(lambda: in_flight(cluster, "sleepy") == 0, 5)
 
 
+@pytest.mark.slow
 def test_it_grows_with_its_queue(cluster):
     bounds = {"min": 0, "max": 2, "target_requests": 2, "upscale_delay_s": 1}
     cluster.apply(with_sleepy(cluster, replicas=bounds))
@@ -92,6 +93,7 @@ def new_conversation():
     return body("sleepy", f"{uuid.uuid4()} " + "tide " * 1500)
 
 
+@pytest.mark.slow
 def test_it_drains_the_replica_that_holds_least_though_serve_would_take_the_newest(cluster):
     def by_age():
         return sorted(loads(cluster, "sleepy"), key=lambda load: load["serving_since"])
