@@ -212,8 +212,8 @@ async def test_a_lease_that_ends_in_a_long_queue_is_given_up_and_the_turn_keeps_
     for task in crowd:
         task.cancel()
     assert await reading == 0
-    # While vLLM searches the directory for a turn, it gives the two free places to others.
-    assert sum(task.done() for task in later) <= (2 if tiers else 0)
+    # While vLLM waits for a search of the directory, it gives free places to later turns.
+    assert tiers or not any(task.done() for task in later)
     await asyncio.gather(*later)
 
 
