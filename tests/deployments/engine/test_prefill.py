@@ -23,7 +23,7 @@ from tests.support.engines import ON_GPU_PATH, conversation, reference_logits, r
 from tests.support.model_files import family_of
 from tests.support.prefill import core_of, frozen, leased, running_engines_of
 
-pytestmark = [pytest.mark.asyncio(loop_scope="module"), *[pytest.mark.slow] * ON_GPU_PATH]
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.slow]
 
 LEASE_S, BLOCK, BLOCKS, TOKENS = 15 if ON_GPU_PATH else 4, 32, 48, 330
 SETTINGS = {
@@ -35,7 +35,7 @@ SETTINGS = {
 _seeds = itertools.count()
 
 
-@pytest.fixture(scope="module", params=["tiers", pytest.param("alone", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["tiers", "alone"])
 def tiers(request, tmp_path_factory):
     directory = {"directory": str(tmp_path_factory.mktemp("kv")), "directory_gb": 1}
     return {"host_memory_gb": 0.05} | directory if request.param == "tiers" else None
@@ -181,7 +181,6 @@ async def test_a_lease_that_ends_while_the_decoder_stalls_reaches_no_answer_or_c
     assert_as_one_engine(request, from_a_tier)
 
 
-@pytest.mark.slow
 async def test_a_lease_that_ended_on_its_way_is_not_read(pair):
     decoder, prefiller = pair
     await asyncio.sleep(LEASE_S)
@@ -190,7 +189,6 @@ async def test_a_lease_that_ended_on_its_way_is_not_read(pair):
     assert await transferred(decoder, request) == 0
 
 
-@pytest.mark.slow
 async def test_a_lease_that_ends_in_a_long_queue_is_given_up_and_the_turn_keeps_its_place(
     pair, tiers
 ):
@@ -229,7 +227,6 @@ async def test_engines_listen_on_loopback_alone_and_leave_the_cores_to_others(pa
     assert sum(cores[0].cpu_times()[:2]) - before < 0.1
 
 
-@pytest.mark.slow
 async def test_a_prefiller_that_freezes_after_its_work_costs_the_lease_and_no_more(pair):
     decoder, prefiller = pair
     request = await leased(prefiller, cold())
@@ -241,7 +238,6 @@ async def test_a_prefiller_that_freezes_after_its_work_costs_the_lease_and_no_mo
     assert await transferred(decoder, await leased(prefiller, cold())) == TOKENS
 
 
-@pytest.mark.slow
 async def test_a_frozen_prefiller_hands_its_turns_back_and_then_takes_none(pair):
     decoder, prefiller = pair
     with frozen(core_of(prefiller)):
