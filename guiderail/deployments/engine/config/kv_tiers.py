@@ -11,7 +11,7 @@ from guiderail.deployments.engine.config_error import EngineConfigError
 from guiderail.deployments.settings import Device, EngineSettings
 
 _OUR_TIERS = "guiderail.deployments.engine.core.tiers"
-_RIVAL_ARGUMENTS = ("kv_transfer_config", "kv_offloading_size", "kv_offloading_backend")
+CONNECTOR_ARGUMENTS = ("kv_transfer_config", "kv_offloading_size", "kv_offloading_backend")
 # Any other argument counts as changing the KV, so that one we do not know costs only a prefill.
 _LEAVES_THE_KV_ALONE = re.compile(
     r"max_num_seqs|max_num_batched_tokens|long_prefill_token_threshold|scheduling_policy"
@@ -69,7 +69,7 @@ def _files_to_read(settings: EngineSettings) -> dict[str, Any] | None:
 def check_tiers(settings: EngineSettings, device: Device) -> None:
     if (tiers := settings.kv_tiers) is None:
         return
-    for name in settings.engine.keys() & _RIVAL_ARGUMENTS:
+    for name in settings.engine.keys() & CONNECTOR_ARGUMENTS:
         raise EngineConfigError(("engine", name), "cannot be set beside `kv_tiers`")
     if settings.engine.get("enable_prefix_caching") is False:
         raise EngineConfigError(("engine", "enable_prefix_caching"), "`kv_tiers` needs it")

@@ -6,13 +6,12 @@ It finds most of these only at the first transfer, and then recomputes every pro
 import re
 
 from guiderail.deployments.engine.config.checkpoint_checks import local_config
-from guiderail.deployments.engine.config.kv_tiers import check_memory_stays
+from guiderail.deployments.engine.config.kv_tiers import CONNECTOR_ARGUMENTS, check_memory_stays
 from guiderail.deployments.engine.config.prefill import pools_of
 from guiderail.deployments.engine.config.vllm_arguments import check_engine_settings
 from guiderail.deployments.engine.config_error import EngineConfigError
 from guiderail.deployments.settings import Device, ModelSettings
 
-_CONNECTORS = ("kv_transfer_config", "kv_offloading_size", "kv_offloading_backend")
 _SAME_IN_BOTH_POOLS = re.compile(
     r"(.*_)?dtype.*|.*block_size|(code_)?revision|hf_.*|quantization.*|model_impl"
     r"|attention_backend|mamba_cache_mode|disable_sliding_window|disable_hybrid_kv_cache_manager"
@@ -52,7 +51,7 @@ def _check_pool(pool: ModelSettings, is_latent: bool) -> None:
     if pool.pipeline_parallel > 1:
         message = "cannot be above 1 with `prefill`: KV is not handed to or from a pipeline"
         raise EngineConfigError(("pipeline_parallel",), message)
-    for name in filter(pool.engine.__contains__, _CONNECTORS):
+    for name in filter(pool.engine.__contains__, CONNECTOR_ARGUMENTS):
         raise EngineConfigError(("engine", name), "cannot be set beside `prefill`")
     for name in filter(_SET_FOR_NIXL.fullmatch, pool.env):
         raise EngineConfigError(("env", name), "Guiderail sets it for `prefill`")
