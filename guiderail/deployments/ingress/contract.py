@@ -32,6 +32,8 @@ class Caller:
     pinned_arm: str | None = None
     agent_session: str | None = None
     """The name that a coding agent gives its conversation, in a header of its own."""
+    tenant: str | None = None
+    """As the keys file names it."""
 
 
 class Run(Source, Protocol):
