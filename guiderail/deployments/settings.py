@@ -1,6 +1,7 @@
 """The parts of the config that deployments read. `docs/configuration.md` describes each key."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -12,6 +13,12 @@ ENGINE_DEPLOYMENT = "Engine"
 REDIS_URL_VARIABLE = "GUIDERAIL_REDIS_URL"
 RESPONSES_REDIS_URL_VARIABLE = "GUIDERAIL_RESPONSES_REDIS_URL"
 API_KEYS_VARIABLE = "GUIDERAIL_API_KEYS"
+OPERATOR_KEY_VARIABLE = "GUIDERAIL_OPERATOR_KEY"
+"""`up` makes one, so that the commands see every tenant whatever the keys file holds."""
+
+TENANT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@+-]{0,63}")
+NO_TENANT = "(none)"
+"""Stands for the keys that have no tenant, in usage and metrics."""
 
 Device = Literal["cpu", "gpu"]
 Count = Annotated[int, Field(ge=0)]
@@ -187,6 +194,27 @@ class AuthSettings(Settings):
     allow_anonymous: bool = False
 
 
+class Quotas(Settings):
+    """Over all ingresses."""
+
+    requests_per_minute: Positive | None = None
+    tokens_per_minute: Positive | None = None
+    concurrent: Positive | None = None
+
+
+class TenantSettings(Settings):
+    share: Annotated[float, Field(ge=0.001, le=1e6)] = 1
+    """Its weight when a pool is full."""
+    priority: Literal["interactive", "batch"] = "interactive"
+    models: list[str] | None = None
+    """The models and routes that it may name. None is all."""
+    limits: Quotas = Quotas()
+    admin: bool = False
+
+
+_PLAIN_TENANT = TenantSettings()
+
+
 class ServingSettings(Settings):
     """The top-level keys of the config that the front deployments read."""
 
@@ -196,10 +224,15 @@ class ServingSettings(Settings):
     responses_redis_url: str | None = None
     grammars: GrammarSettings = GrammarSettings()
     auth: AuthSettings = AuthSettings()
+    tenants: dict[str, TenantSettings] = {}
     response_expiry_s: Seconds = 24 * 3600
     slow_reader_timeout_s: Seconds = 60
     silent_engine_timeout_s: Annotated[float, Field(ge=10, allow_inf_nan=False)] = 30
     """A stream whose replica sends nothing for this long goes on at another."""
+
+    def tenant(self, name: str | None) -> TenantSettings:
+        """The defaults for no tenant, and for one that only the keys file names."""
+        return self.tenants.get(name or "", _PLAIN_TENANT)
 
     def responses_redis_url_on_node(self) -> str | None:
         own = redis_url_on_node(self.responses_redis_url, RESPONSES_REDIS_URL_VARIABLE)

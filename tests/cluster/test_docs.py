@@ -15,7 +15,7 @@ from guiderail import limits
 from guiderail.cluster.commands.cli import app
 from guiderail.cluster.config.cluster_config import Config, load_config
 from guiderail.deployments.engine.vllm_fields import engine_fields
-from guiderail.deployments.settings import Handoff, ModelSettings, Pin, Replicas
+from guiderail.deployments.settings import Handoff, ModelSettings, Pin, Replicas, TenantSettings
 from tests.support import manual
 from tests.support.cluster import GUIDERAIL, environment
 from tests.support.manual import PAGES, ROOT
@@ -50,7 +50,8 @@ def subcommands(command, words=("guiderail",)):
         yield from subcommands(child, (*words, name))
 
 
-KEYS = {*keys(Config), *keys(ModelSettings), *keys(Replicas)} - {"pin", "handoff"}  # ours to set
+SECTIONS = Config, ModelSettings, Replicas, TenantSettings
+KEYS = {key for section in SECTIONS for key in keys(section)} - {"pin", "handoff"}  # ours to set
 
 
 @each_page

@@ -30,6 +30,8 @@ class LocalCluster:
     redis_url: str | None = field(repr=False)
     api_keys: str = field(repr=False)
     """The keys in the cluster's environment, as they are written there."""
+    operator_key: str = field(default="", repr=False)
+    """Admitted beside the keys of a keys file, as an admin's."""
 
     def share_api_keys(self) -> None:
         """Makes this process read the same keys as the cluster's ingress."""

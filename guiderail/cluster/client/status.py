@@ -86,6 +86,8 @@ def api_key(dashboard: Dashboard, front: Json | None) -> str | None:
         dashboard.local.share_api_keys()
         settings = front["deployments"][INGRESS]["deployment_config"]["user_config"]
         auth = AuthSettings(**settings.get("auth", {}))
+        if auth.keys_file and dashboard.local.operator_key:
+            return dashboard.local.operator_key
     try:
         return next(iter(read_keys(auth)), None)
     except OSError:

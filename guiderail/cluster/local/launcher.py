@@ -39,6 +39,7 @@ from guiderail.deployments.engine.config.prefill import all_pools, pools_of
 from guiderail.deployments.redis_urls import check_redis_url
 from guiderail.deployments.settings import (
     API_KEYS_VARIABLE,
+    OPERATOR_KEY_VARIABLE,
     REDIS_URL_VARIABLE,
     RESPONSES_REDIS_URL_VARIABLE,
     Device,
@@ -120,6 +121,7 @@ def _run(config: Config, config_path: Path, site: Site, state: Path) -> None:
     write_private(state / "token", token)
 
     environment = _node_environment(state, plan, ports, redis_url)
+    environment[OPERATOR_KEY_VARIABLE] = operator_key = secrets.token_hex(32)
     if has_password(config.responses_redis_url):
         environment[RESPONSES_REDIS_URL_VARIABLE] = config.responses_redis_url or ""
     with NodeProcess(plan, environment).running() as node:
@@ -137,6 +139,7 @@ def _run(config: Config, config_path: Path, site: Site, state: Path) -> None:
             token=token,
             redis_url=redis_url,
             api_keys=os.environ.get(API_KEYS_VARIABLE, ""),
+            operator_key=operator_key,
         )
         cluster.save()
         _deploy(cluster, serve_config(config, site), node)

@@ -1,7 +1,7 @@
 """The contract between the HTTP routes and the one pipeline behind them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from guiderail.parsers.dialects.encoding import Source
@@ -34,6 +34,11 @@ class Caller:
     """The name that a coding agent gives its conversation, in a header of its own."""
     tenant: str | None = None
     """As the keys file names it."""
+    admin: bool = field(default=False, compare=False)
+
+    def may_read(self, tenant: str | None) -> bool:
+        """A tenant's usage and records. None stands for the keys that have no tenant."""
+        return self.admin or tenant == self.tenant
 
 
 class Run(Source, Protocol):

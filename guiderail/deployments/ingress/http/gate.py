@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guiderail.deployments.ingress.contract import Caller
-from guiderail.deployments.ingress.http.keys import ANONYMOUS, KeyRing
+from guiderail.deployments.ingress.http.keys import ANONYMOUS, Holder, KeyRing
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import ENGINES_LOST, RequestError
 from guiderail.parsers.dialects.encoding import to_json
@@ -40,7 +40,7 @@ _ERROR_HEADERS = {
 class Visitor:
     caller: Caller
     owner: str
-    """Stands for the API key."""
+    """Stands for the tenant, or for an API key that has none."""
 
 
 def visitor(scope: Scope) -> Visitor:
@@ -107,10 +107,11 @@ class Gate:
 
         try:
             guarded = scope["path"] not in OPEN_PATHS
-            owner = await self._keys.owner(_presented(headers)) if guarded else ANONYMOUS
+            holder = await self._keys.holder(_presented(headers)) if guarded else Holder(ANONYMOUS)
             named = _text(headers, b"x-session-id"), _text(headers, ARM_HEADER)
-            caller = Caller(request_id, *named, _text(headers, *_AGENT_SESSIONS))
-            scope["guiderail.visitor"] = Visitor(caller, owner)
+            agent_session = _text(headers, *_AGENT_SESSIONS)
+            caller = Caller(request_id, *named, agent_session, holder.tenant, holder.admin)
+            scope["guiderail.visitor"] = Visitor(caller, holder.owner)
             await self._app(scope, receive, send_with_id)
         except Exception as failure:
             if started:
