@@ -90,6 +90,8 @@ class Accounts:
         return dict(self._totals)
 
     def closed(self, entry: Entry, run: EngineRun) -> None:
+        if not run.counts:
+            return
         arm = {"route": entry.route, "model": run.model}
         if run.course.accepted:
             self._count_output(arm, entry, run)

@@ -13,6 +13,7 @@ from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report, moves_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
+from guiderail.deployments.ingress.journal import Arm, Journal
 from guiderail.deployments.ingress.prompts import Prompts
 from guiderail.deployments.ingress.redis_watch import RedisWatch
 from guiderail.deployments.ingress.routing.arms import conversation_name, order_arms, served_name
@@ -54,10 +55,18 @@ class ClusterPipeline:
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
 
-    async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> EngineRun:
+    async def open(
+        self, generation: Generation[PackedPrompt], caller: Caller, journal: Journal | None = None
+    ) -> EngineRun:
         conversation = conversation_name(caller, generation.prompts[0], generation.cache_key)
-        route = served_name(self.settings, generation.model)
-        arms = self._arms(route, caller, generation.user or conversation)
+        if journal and journal.arm:
+            route, arms = journal.arm.route, [journal.arm.model]
+            if arms[0] not in self.settings.models:
+                message = f"{arms[0]!r} is no longer served"
+                raise RequestError(message, code="model_not_found", status=404)
+        else:
+            route = served_name(self.settings, generation.model)
+            arms = self._arms(route, caller, generation.user or conversation)
         views = {arm: self._pools.view(arm) for arm in arms}
         prefillers = {
             arm: self._pools.view(prefill_pool(arm))
@@ -65,12 +74,14 @@ class ClusterPipeline:
             if self.settings.models[arm].prefill
         }
         course = Course(conversation, views, self.settings, arms[0], prefillers=prefillers)
-        state = TurnState(course)
+        state = TurnState(course, resumed=bool(journal and journal.taken_over))
         request_id = caller.request_id
         prepare = partial(
             assign, self._prompts, self._catalog, generation, request_id, conversation
         )
-        run = EngineRun(request_id, Turn(state, self._pools, prepare), generation.n)
+        run = EngineRun(
+            request_id, Turn(state, self._pools, prepare, journal=journal), generation.n
+        )
         run.on_close = partial(self.accounts.closed, Entry(request_id, route), run)
         try:
             await run.admission()
@@ -78,6 +89,8 @@ class ClusterPipeline:
             if error.param == "prompt":
                 error.param = generation.prompt_param
             raise
+        if journal and state.table_digest:
+            journal.arm = Arm(route, course.model, state.table_digest)
         return run
 
     async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized:

@@ -118,7 +118,7 @@ class TurnState:
         if now < self._stale_until.get(course.model, now):
             return self._wait(self._time_left(now))
         if self.table_digest is None:
-            if course.pool.is_full(now):
+            if course.pool.is_full(now) and not self.resumed:
                 raise overloaded(course.model)
             return Prepare(course.model)
         need = self._need(self.table_digest, now)

@@ -25,6 +25,7 @@ class EngineRun:
     def __init__(self, request_id: str, first: Turn, n: int) -> None:
         self.course = first.state.course
         self.turns = [first]
+        self.journal = first.journal
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
         self.failure: BaseException | None = None
@@ -55,6 +56,11 @@ class EngineRun:
     def left_out(self) -> tuple[str, ...]:
         """Only a conversation has any, and a request has one conversation at most."""
         return self.turns[0].assignments[0].request.prepared.left_out
+
+    @property
+    def counts(self) -> bool:
+        """False for a run whose turn goes on, or has gone on, at another ingress."""
+        return self.journal is None or self.journal.ends_here
 
     @property
     def usage(self) -> Usage:

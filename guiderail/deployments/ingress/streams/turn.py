@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
+from guiderail.deployments.ingress.journal import Journal
 from guiderail.deployments.ingress.routing.handover import Prefill, WakePrefillers
 from guiderail.deployments.ingress.routing.turn_state import Prepare, Send, TurnState, Wait
 from guiderail.deployments.ingress.routing.view import Outline, ReplicaView
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ray.serve")
 
 _LOOK_S = 0.25
+_REPLAYED_AT_ONCE = 256
 
 Emit = Callable[[Sequence[ChoiceEvent]], None]
 
@@ -55,6 +57,7 @@ class Turn:
     cached_tokens: int = 0
     moves: list[str] = field(default_factory=list)
     """Why it left the replica that held its conversation, each time that it did."""
+    journal: Journal | None = None
     _quiet_s: float = 0
     _backlog: int = 0
 
@@ -94,6 +97,10 @@ class Turn:
             match self.state.next(time.monotonic()):
                 case Prepare(model):
                     await self._prepare(model)
+                    if self.journal and self.assignments:
+                        await self._replay(self.journal, emit)
+                        self.state.course.accepted = True
+                        on_admitted()
                 case Prefill() as prefill:
                     await self._prefill(prefill)
                 case WakePrefillers(most_s):
@@ -117,6 +124,19 @@ class Turn:
             course.pool.preparing -= 1
         digest = made[0].request.prepared.table_digest if made else None
         self.state.prepared(digest, time.monotonic())
+
+    async def _replay(self, journal: Journal, emit: Emit) -> None:
+        if journal.arm and journal.arm.table_digest != self.state.table_digest:
+            message = f"The tokenizer of {journal.arm.model!r} has changed since the turn began"
+            raise RequestError(message, code="model_changed", status=409)
+        for count, reply in enumerate(journal.replies, 1):
+            if isinstance(reply, Admitted):
+                self.admitted = reply
+            else:
+                self.cached_tokens = self.cached_tokens or reply.cached_tokens
+                emit(self.choice.feed(reply))
+            if not count % _REPLAYED_AT_ONCE:
+                await asyncio.sleep(0)
 
     async def _wait(self, most_s: float) -> None:
         course = self.state.course
@@ -162,6 +182,8 @@ class Turn:
                     self._take(reply, emit)
                 elif isinstance(reply, Admitted):
                     self.admitted = reply
+                    if self.journal:
+                        self.journal.replies.append(reply)
                     self._settle(step)
                     if replica.report:
                         choice.room = replica.report.max_model_len - reply.prompt_tokens
@@ -203,6 +225,8 @@ class Turn:
             raise RequestError(message, code="engine_error", status=500)
         if delta.cached_tokens and not self.state.resumed:
             self.cached_tokens = delta.cached_tokens
+        if self.journal and (delta.token_ids or delta.finish_reason):
+            self.journal.replies.append(replace(delta, cached_tokens=self.cached_tokens))
         emit(self.choice.feed(delta))
 
     @asynccontextmanager
