@@ -1,5 +1,7 @@
 """The parts of the config that deployments read. `docs/configuration.md` describes each key."""
 
+import hashlib
+import json
 import os
 import re
 from typing import Annotated, Any, Literal, Self
@@ -180,6 +182,13 @@ class ModelSettings(EngineSettings):
     rdma: dict[str, Positive] = {}
     """Kubernetes resources that each of the model's pods asks for, such as `rdma/ib`."""
     prefill: Prefill | None = None
+
+    def fingerprint(self) -> str:
+        """Of its files and of each setting that may change its answers: its revision as an arm."""
+        in_place = {"chat_template_kwargs", "tool_grammar", "max_thinking_tokens"}
+        keys = {*EngineSettings.model_fields, *in_place}
+        given = self.model_dump(mode="json", include=keys, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:12]
 
 
 class GrammarSettings(Settings):

@@ -140,6 +140,9 @@ class ReplayedPipeline:
         self.run = ReplayedRun(self, _family(generation.model), generation)
         return self.run
 
+    def release(self, entry):
+        self.entry = entry
+
     async def tokenize(self, model, prompt, caller):
         return Tokenized(_token_ids(_family(model), _opened(prompt)), 8192)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from guiderail.deployments.ingress.record import Entry
 from guiderail.parsers.dialects.encoding import Source
 from guiderail.parsers.dialects.generation import Generation, Step
 
@@ -35,6 +36,7 @@ class Caller:
     tenant: str | None = None
     """As the keys file names it."""
     admin: bool = field(default=False, compare=False)
+    entry: Entry = field(default_factory=Entry, compare=False)
 
     def may_read(self, tenant: str | None) -> bool:
         """A tenant's usage and records. None stands for the keys that have no tenant."""
@@ -77,6 +79,9 @@ class Pipeline(Protocol):
 
     async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> Run:
         """Returns once the first choice is admitted, so a refusal precedes the headers."""
+
+    def release(self, entry: Entry) -> None:
+        """Gives up a hold on a request. With the last, the request ends and has its record."""
 
     async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized: ...
 

@@ -10,11 +10,12 @@ from ray import serve
 from ray.serve.metrics import Gauge
 
 from guiderail.deployments.catalog import Catalog
-from guiderail.deployments.ingress.accounts import Accounts, Entry, arm_report, moves_report
+from guiderail.deployments.ingress.accounts import Accounts, arm_report, moves_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.journal import Arm, Journal
 from guiderail.deployments.ingress.prompts import Prompts
+from guiderail.deployments.ingress.record import Entry, conversation_id
 from guiderail.deployments.ingress.redis_watch import RedisWatch
 from guiderail.deployments.ingress.routing.arms import conversation_name, order_arms, served_name
 from guiderail.deployments.ingress.routing.pools import Pools, broadcast
@@ -48,9 +49,7 @@ class ClusterPipeline:
         self.settings = settings
         self._pools.homes.use(redis_url)
         self._prompts.compile_timeout_s = settings.grammars.compile_timeout_s
-        for route, arms in ({name: {name: 1.0} for name in models} | settings.routes).items():
-            for model in arms:
-                self.accounts.expect(route, model)
+        self.accounts.configure(settings)
 
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
@@ -64,9 +63,11 @@ class ClusterPipeline:
             if arms[0] not in self.settings.models:
                 message = f"{arms[0]!r} is no longer served"
                 raise RequestError(message, code="model_not_found", status=404)
+            caller.entry.take_over()
         else:
             route = served_name(self.settings, generation.model)
             arms = self._arms(route, caller, generation.user or conversation)
+            self._note_arm(caller, route, arms[0], conversation)
         views = {arm: self._pools.view(arm) for arm in arms}
         prefillers = {
             arm: self._pools.view(prefill_pool(arm))
@@ -82,7 +83,8 @@ class ClusterPipeline:
         run = EngineRun(
             request_id, Turn(state, self._pools, prepare, journal=journal), generation.n
         )
-        run.on_close = partial(self.accounts.closed, Entry(request_id, route), run)
+        caller.entry.holds += 1
+        run.on_close = partial(self.accounts.closed, caller.entry, run)
         try:
             await run.admission()
         except RequestError as error:
@@ -92,6 +94,9 @@ class ClusterPipeline:
         if journal and state.table_digest:
             journal.arm = Arm(route, course.model, state.table_digest)
         return run
+
+    def release(self, entry: Entry) -> None:
+        self.accounts.release(entry)
 
     async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized:
         arm = self._arms(model, caller, conversation_name(caller, prompt))[0]
@@ -154,6 +159,12 @@ class ClusterPipeline:
             message = f"{name!r} has no arm {caller.pinned_arm!r}. Its arms: {', '.join(weights)}"
             raise RequestError(message, param="x-guiderail-arm")
         return [caller.pinned_arm]
+
+    def _note_arm(self, caller: Caller, route: str, arm: str, conversation: str) -> None:
+        entry, is_pinned = caller.entry, caller.pinned_arm and route in self.settings.routes
+        entry.request_id, entry.route = caller.request_id, route
+        entry.record.arm, entry.record.placing = arm, "pinned" if is_pinned else "weighted"
+        entry.record.conversation = conversation_id(entry.owner, conversation)
 
     async def _serving(self, model: str) -> int:
         """Replicas that run with the same files as this ingress."""

@@ -59,8 +59,9 @@ class ChunkEncoder(Encoder):
         self._source = source
         self._usage_at_end = bool(options.include_usage)
         self._usage_throughout = bool(options.include_usage and options.continuous_usage_stats)
+        self.response_id = self.id_prefix + secrets.token_hex(16)
         self._head: CompletionHead = {
-            "id": self.id_prefix + secrets.token_hex(16),
+            "id": self.response_id,
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": source.model,

@@ -40,6 +40,7 @@ class Encoder(ABC):
     """Words one run, either as a stream of server-sent events or whole."""
 
     keep_alive = b": keep-alive\n\n"
+    response_id: str | None = None
 
     @abstractmethod
     def opening(self) -> bytes: ...

@@ -87,7 +87,7 @@ def create_app(
     for operation in _operations:
         app.add_route(operation.path, partial(operation.endpoint, endpoints), [operation.method])
     app.add_route("/openapi.json", openapi)
-    app.add_middleware(Gate, KeyRing(settings), behind_serve)
+    app.add_middleware(Gate, KeyRing(settings), behind_serve, pipeline.release)
     app.add_middleware(Cors, settings)
     return app
 

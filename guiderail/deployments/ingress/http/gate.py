@@ -1,5 +1,6 @@
 """What every request passes through: its id, its key, and the one place where errors are sent."""
 
+import asyncio
 import logging
 import re
 import uuid
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from guiderail.deployments.ingress.contract import Caller
 from guiderail.deployments.ingress.http.keys import ANONYMOUS, Holder, KeyRing
+from guiderail.deployments.ingress.record import CLIENT_GONE, Entry
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import ENGINES_LOST, RequestError
 from guiderail.parsers.dialects.encoding import to_json
@@ -23,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 OPEN_PATHS = ("/health", "/live")
 ARM_HEADER = b"x-guiderail-arm"
-CLIENT_GONE = 499
 
 _REQUEST_ID = b"x-request-id"
 # Claude Code's, Codex's in its two spellings, and opencode's.
@@ -80,7 +81,14 @@ class Cors:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: KeyRing, behind_serve: bool) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: KeyRing,
+        behind_serve: bool,
+        release: Callable[[Entry], None] = lambda _: None,
+    ) -> None:
+        self._release = release
         self._app = app
         self._keys = keys
         self._behind_serve = behind_serve
@@ -96,7 +104,10 @@ class Gate:
         # Serve appends the id that came in to every response, and two copies read as a list.
         names = [b"request-id"] if sane and self._behind_serve else [b"request-id", _REQUEST_ID]
         id_headers = [(name, request_id.encode()) for name in names]
-        started = False
+        started, guarded = False, scope["path"] not in OPEN_PATHS
+        entry = Entry(request_id, holds=1)
+        entry.traceparent = _text(headers, b"traceparent")
+        entry.tracestate = _text(headers, b"tracestate")
 
         async def send_with_id(message: Message) -> None:
             nonlocal started
@@ -106,24 +117,34 @@ class Gate:
             await send(message)
 
         try:
-            guarded = scope["path"] not in OPEN_PATHS
             holder = await self._keys.holder(_presented(headers)) if guarded else Holder(ANONYMOUS)
             named = _text(headers, b"x-session-id"), _text(headers, ARM_HEADER)
             agent_session = _text(headers, *_AGENT_SESSIONS)
-            caller = Caller(request_id, *named, agent_session, holder.tenant, holder.admin)
+            entry.owner, entry.record.tenant = holder.owner, holder.tenant
+            caller = Caller(request_id, *named, agent_session, holder.tenant, holder.admin, entry)
             scope["guiderail.visitor"] = Visitor(caller, holder.owner)
             await self._app(scope, receive, send_with_id)
         except Exception as failure:
             if started:
+                entry.record.fail(failure)
                 raise
-            response = _error_response(failure, request_id, scope["path"], headers)
+            entry.record.fail(error := as_request_error(failure, request_id))
+            response = _error_response(failure, error, scope["path"], headers)
             await response(scope, receive, send_with_id)
+        except asyncio.CancelledError:
+            if entry.record.arm is None:  # Else its run knows how far it got.
+                entry.record.cancel()
+            raise
+        finally:
+            if route := scope.get("route"):
+                entry.record.endpoint = route.path
+            if guarded:
+                self._release(entry)
 
 
 def _error_response(
-    failure: Exception, request_id: str, path: str, headers: dict[bytes, bytes]
+    failure: Exception, error: RequestError, path: str, headers: dict[bytes, bytes]
 ) -> Response:
-    error = as_request_error(failure, request_id)
     anthropic = path.startswith("/v1/messages") or b"anthropic-version" in headers
     document = anthropic_error(error) if anthropic else openai_error(error)
     response = json_response(document, error.status)

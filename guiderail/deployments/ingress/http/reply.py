@@ -9,11 +9,7 @@ from starlette.types import Send
 
 from guiderail.deployments.ingress.contract import Caller, Pipeline, Run
 from guiderail.deployments.ingress.http.bodies import Packed, by_size
-from guiderail.deployments.ingress.http.gate import (
-    ARM_HEADER,
-    as_request_error,
-    json_response,
-)
+from guiderail.deployments.ingress.http.gate import ARM_HEADER, as_request_error, json_response
 from guiderail.deployments.ingress.http.watched import Watched
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.encoding import Encoder
@@ -46,12 +42,17 @@ class Reply(Watched):
             as_frames = self._packed.streamed_refusal
             if not (as_frames and (frames := as_frames(error))):
                 raise
+            self._caller.entry.record.fail(error)
             return Response(frames, media_type="text/event-stream")
         try:
             encoder = self._packed.encoder(run)
+            self._caller.entry.record.response_id = encoder.response_id
             if self._packed.stream:
                 return await self._stream(run, encoder, send)
             return await self._whole(run, encoder)
+        except Exception as failure:
+            self._caller.entry.record.fail(failure)
+            raise
         finally:
             run.close()
 
@@ -87,6 +88,7 @@ class Reply(Watched):
                 if not frames and (not steps or now() - last_sent >= KEEP_ALIVE_S):
                     frames = encoder.keep_alive
         except Exception as failure:
+            self._caller.entry.record.fail(failure)
             return encoder.failure(as_request_error(failure, self._caller.request_id))
 
 

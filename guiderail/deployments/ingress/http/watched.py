@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from guiderail.deployments.ingress.contract import Caller
-from guiderail.deployments.ingress.http.gate import CLIENT_GONE
+from guiderail.deployments.ingress.record import CLIENT_GONE
 
 logger = logging.getLogger(__name__)
 

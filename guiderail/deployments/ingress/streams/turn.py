@@ -16,6 +16,7 @@ from guiderail.deployments.ingress.routing.handover import Prefill, WakePrefille
 from guiderail.deployments.ingress.routing.turn_state import Prepare, Send, TurnState, Wait
 from guiderail.deployments.ingress.routing.view import Outline, ReplicaView
 from guiderail.deployments.ingress.streams.choice import Choice
+from guiderail.deployments.ingress.streams.timeline import Timeline
 from guiderail.deployments.messages import (
     Admitted,
     Declined,
@@ -58,6 +59,7 @@ class Turn:
     moves: list[str] = field(default_factory=list)
     """Why it left the replica that held its conversation, each time that it did."""
     journal: Journal | None = None
+    timeline: Timeline = field(default_factory=Timeline)
     _quiet_s: float = 0
     _backlog: int = 0
 
@@ -96,19 +98,24 @@ class Turn:
         while not (self.assignments and self.choice.finished):
             match self.state.next(time.monotonic()):
                 case Prepare(model):
+                    self.timeline.begin("preparation", time.monotonic())
                     await self._prepare(model)
                     if self.journal and self.assignments:
                         await self._replay(self.journal, emit)
                         self.state.course.accepted = True
                         on_admitted()
                 case Prefill() as prefill:
+                    self.timeline.begin("prefill", time.monotonic(), prefill.replica.name)
                     await self._prefill(prefill)
                 case WakePrefillers(most_s):
                     self.pools.wake(prefill_pool(self.state.course.model), most_s)
                 case Send() as step:
+                    self.timeline.begin("queue", time.monotonic(), step.replica.name)
                     await self._send(step, emit, on_admitted)
                 case Wait(most_s):
+                    self.timeline.begin("queue", time.monotonic())
                     await self._wait(most_s)
+        self.timeline.end(time.monotonic())
 
     async def _prepare(self, model: str) -> None:
         course = self.state.course
@@ -223,6 +230,8 @@ class Turn:
         if delta.finish_reason == "error":
             message = "The engine ended this request; its grammar may be too costly to follow"
             raise RequestError(message, code="engine_error", status=500)
+        if delta.token_ids and self.timeline.phase != "decode":
+            self.timeline.first_token(time.monotonic(), 0.0)
         if delta.cached_tokens and not self.state.resumed:
             self.cached_tokens = delta.cached_tokens
         if self.journal and (delta.token_ids or delta.finish_reason):

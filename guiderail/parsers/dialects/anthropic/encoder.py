@@ -71,7 +71,7 @@ class MessagesEncoder(BlockEncoder):
         super().__init__()
         self._source = source
         self._hide_thinking = hide_thinking
-        self._id = "msg_" + secrets.token_hex(16)
+        self.response_id = self._id = "msg_" + secrets.token_hex(16)
 
     def opening(self) -> bytes:
         return event_frame({"type": "message_start", "message": self.whole()})

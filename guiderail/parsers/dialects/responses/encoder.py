@@ -103,6 +103,7 @@ class ResponsesEncoder(BlockEncoder):
         self._save = save
         self._codex_compacts = codex_compacts
         self._token = secrets.token_hex(16)
+        self.response_id = f"resp_{self._token}"
         self._created_at = int(time.time())
         self._final: ResponseObject | None = None
         self._sequence = itertools.count()
