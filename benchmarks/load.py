@@ -19,6 +19,8 @@ class Endpoint:
     port: int
     model: str
     key: str = "none"
+    pid: int = 0
+    """Of the process from which all of the server descends."""
 
 
 @dataclass

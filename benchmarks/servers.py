@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -36,6 +37,14 @@ _PEERS_BEST = {
     "disable_uvicorn_access_log": True,
     "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
 }
+# The `vllm` command looks for a package of its own name, which the CPU build is not.
+_VLLM = """
+from vllm.entrypoints.cli.serve import FlexibleArgumentParser, ServeSubcommand
+parser = FlexibleArgumentParser()
+ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+ServeSubcommand.cmd(parser.parse_args())
+"""
+_PYTHONS_OWN = ("enable_auto_tool_choice", "tool_call_parser", "reasoning_parser")
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Pair:
 
 
 def endpoint(cluster: Cluster, model: str) -> Endpoint:
-    return Endpoint(httpx.URL(cluster.url).port or 80, model, cluster.api_key)
+    return Endpoint(httpx.URL(cluster.url).port or 80, model, cluster.api_key, cluster.local.pid)
 
 
 @contextmanager
@@ -60,6 +69,8 @@ def vllm_serve(
     device: Device,
     gpus: str | None,
     meanwhile: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    *,
+    rust: bool = False,
 ) -> Iterator[tuple[Endpoint, Any]]:
     """`meanwhile` is entered while the server loads, and its value is yielded too."""
     settings = settings.model_copy(update={"grammar_drafts": False})
@@ -74,15 +85,30 @@ def vllm_serve(
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
         log = Path(home) / "vllm.log"
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *_flags(options)]
+        if rust:
+            program = _rust_front_end(device)
+            environment |= {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": program}
+            # It has names of its own for the parsers, and plain chat needs none.
+            options = {name: one for name, one in options.items() if name not in _PYTHONS_OWN}
+        serve = [sys.executable, "-c", _VLLM, "serve", options.pop("model")]
+        command = [*serve, *_flags(options)]
         with log.open("wb") as output:
             server = psutil.Popen(command, env=environment, stdout=output, stderr=output)
         try:
             with meanwhile() as other:
                 _wait_until_healthy(server, port, log)
-                yield Endpoint(port, name), other
+                yield Endpoint(port, name, pid=server.pid), other
         finally:
             _stop(server)
+
+
+def _rust_front_end(device: Device) -> str:
+    """The CPU build has none, but can use that of the official wheel of its version."""
+    if device == "gpu":
+        return "auto"
+    root = Path(__file__).parents[1]
+    subprocess.run([root / "scripts/on-gpu-path", "0.32", "true"], check=True)
+    return str(root / ".tools/vllm-0.32/vllm/vllm-rs")
 
 
 def _flags(options: dict[str, Any]) -> Iterator[str]:

@@ -11,14 +11,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chat, failover, growth, huge, parsing, placement, prefill, sharing, tools
+from benchmarks import (
+    chat,
+    failover,
+    growth,
+    huge,
+    overhead,
+    parsing,
+    placement,
+    prefill,
+    sharing,
+    tools,
+)
 from benchmarks.figures import Row
+from benchmarks.load import Endpoint
 from benchmarks.servers import Pair, endpoint, vllm_serve
 from benchmarks.tools import THERMOSTAT, Tools
 from benchmarks.wide_glm import wide_glm
 from guiderail.cluster.config.cluster_config import load_config
 from guiderail.deployments.settings import Device, ModelSettings
-from tests.support.checkpoints import tiny_glm
+from tests.support.checkpoints import idle_model, tiny_glm
 from tests.support.cluster import Cluster, running_cluster
 from tests.support.model_files import SMOLLM2
 from tests.support.traffic import loads
@@ -27,7 +39,7 @@ Model = dict[str, Any]
 Results = Iterator[Row | str]
 
 NAMES = (
-    *("smollm2", "tiny_glm", "drafts", "unseen_tools"),
+    *("smollm2", "tiny_glm", "overhead", "long_turns", "drafts", "unseen_tools"),
     *("parsing", "growth", "restart", "affinity", "failover", "placement", "prefill", "gpu_path"),
 )
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
@@ -53,6 +65,16 @@ class Suites:
             yield tools.grammar_cost(pair, self._tools_near(5))
             yield from tools.bystander(pair)
             yield from huge.bystander(pair)
+
+    def overhead(self) -> Results:
+        with self._three("idle", {"source": str(idle_model(512))}) as ends:
+            yield from overhead.tokens_and_requests(ends, self.rounds)
+
+    def long_turns(self) -> Results:
+        """On a real vocabulary, since tokenizing is most of the peers' work."""
+        front = {"preprocessor": {"replicas": {"min": 3}}}
+        with self._three("idle", {"source": str(idle_model())}, front) as ends:
+            yield from overhead.long_turns(ends, self.rounds, [THERMOSTAT])
 
     def drafts(self) -> Results:
         """On real weights: random ones spell a call in odd tokens, and the peer's never end it."""
@@ -157,10 +179,27 @@ class Suites:
     def _cluster(self, config: dict[str, Any]) -> AbstractContextManager[Cluster]:
         return running_cluster(config | {"device": self.device}, timeout_s=3600)
 
-    def _peer(self, name: str, model: Model, *meanwhile: Any) -> AbstractContextManager[Any]:
-        return vllm_serve(
-            name, ModelSettings(**self._sized(model)), self.device, self.peer_gpus, *meanwhile
-        )
+    def _peer(
+        self, name: str, model: Model, *meanwhile: Any, rust: bool = False
+    ) -> AbstractContextManager[Any]:
+        settings = ModelSettings(**self._sized(model))
+        return vllm_serve(name, settings, self.device, self.peer_gpus, *meanwhile, rust=rust)
+
+    @contextmanager
+    def _three(
+        self, name: str, model: Model, front: Model | None = None
+    ) -> Iterator[dict[str, Endpoint]]:
+        """Ours and both of vLLM's front ends."""
+        engine = {"max_num_seqs": overhead.STREAMS, "gpu_memory_utilization": 0.2}
+        model = model | {"engine": engine}
+        ours = partial(self._cluster, {"models": {name: self._sized(model)}} | (front or {}))
+        both = partial(self._peer, name, model, ours)
+        with self._peer(name, model, both, rust=True) as (rust, (peer, cluster)):
+            yield {
+                "Guiderail": endpoint(cluster, name),
+                "vllm serve": peer,
+                "its Rust front end": rust,
+            }
 
     @contextmanager
     def _pair(self, name: str, model: Model) -> Iterator[Pair]:

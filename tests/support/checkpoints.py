@@ -24,12 +24,20 @@ def tiny_glm(files=None):
 
 def narrow_glm():
     """The tiny GLM on the commonest tokens alone. Triton's interpreter pays for every logit."""
+    return tiny_glm(narrow_glm_files(_NARROW_WIDTH))
 
+
+def idle_model(width=None):
+    """One small layer that looks 128 tokens back, so that the engine costs next to nothing."""
+    return _cached("idle-model", narrow_glm_files(width) if width else glm_files(), _one_layer)
+
+
+def narrow_glm_files(width):
     def build(folder):
         shutil.copytree(glm_files(), folder, dirs_exist_ok=True)
         tokenizer = json.loads((folder / "tokenizer.json").read_text())
         model, added = tokenizer["model"], tokenizer["added_tokens"]
-        count = _NARROW_WIDTH - 2 * len(added)
+        count = width - 2 * len(added)
         model["vocab"] = kept = {text: at for text, at in model["vocab"].items() if at < count}
         model["merges"] = [
             pair for pair in model["merges"] if {*pair, "".join(pair)} <= kept.keys()
@@ -41,10 +49,10 @@ def narrow_glm():
         for path in (folder / "config.json", folder / "generation_config.json"):
             config = json.loads(path.read_text())
             config["eos_token_id"] = [moved[stop] for stop in config["eos_token_id"]]
-            path.write_text(json.dumps(config | {"vocab_size": _NARROW_WIDTH}))
+            path.write_text(json.dumps(config | {"vocab_size": width}))
 
-    recipe = Path(__file__).read_bytes() + glm_files().name.encode()
-    return tiny_glm(cache_folder("narrow-glm-files", recipe, build))
+    recipe = Path(__file__).read_bytes() + f"{glm_files().name} {width}".encode()
+    return cache_folder("narrow-glm-files", recipe, build)
 
 
 def tiny_k3(files=None):
@@ -115,6 +123,18 @@ def _llama(config):
         weights.mlp(f"{layer}.mlp")
     own = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "hidden_size": 64}
     return config | own, weights
+
+
+def _one_layer(config):
+    llama, weights = _llama(config)
+    own = {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "num_hidden_layers": 1,
+        "sliding_window": 128,
+        "max_position_embeddings": 131_072,
+    }
+    return llama | own, {name: one for name, one in weights.items() if ".layers.1." not in name}
 
 
 def _glm(config):
