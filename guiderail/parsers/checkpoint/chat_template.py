@@ -26,6 +26,8 @@ from guiderail.parsers.history import (
 from guiderail.parsers.model_json import parse_json
 
 Json = dict[str, Any]
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_TEXT_METHODS = frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith"))
 _GREETING = [{"role": "user", "content": "Hi"}]
 _LATER_TOOLS = "From here on you may also call these tools, in the same way:\n<tools>\n{}\n</tools>"
 
@@ -39,9 +41,19 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds a message's field only after an exception, which is half of a rendering."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is str and attribute in _TEXT_METHODS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
 def _environment() -> ImmutableSandboxedEnvironment:
     """The settings that templates are written for, which are those of transformers."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json

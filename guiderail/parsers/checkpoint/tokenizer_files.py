@@ -5,7 +5,6 @@ import re
 import sys
 import threading
 from abc import abstractmethod
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -69,10 +68,12 @@ class _FileVocabulary(Vocabulary):
             control_ids=frozenset(self.controls.values()),
             stop_ids=tuple(stop_ids),
         )
-        self._segments: LRUCache[str, tuple[array[int], int]] = LRUCache(
+        self._segments: LRUCache[str, tuple[tuple[int, ...], int]] = LRUCache(
             SEGMENT_CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
         self._lock = threading.Lock()
+        # Segments share these objects, so that copying one makes no numbers.
+        self._ids = tuple(range(max(tokens) + 1))
 
     @abstractmethod
     def _encode(self, text: str) -> Iterator[list[int]]:
@@ -82,13 +83,13 @@ class _FileVocabulary(Vocabulary):
         with self._lock:
             known = self._segments.get(text)
         if known is not None:
-            return _counted(known[0].tolist())
+            return _counted(list(known[0]))
         # Requests are mended at the edge, but a program may call this with any string.
         whole = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
         token_ids = list(chain.from_iterable(map(_counted, self._encode(whole))))
-        size = sys.getsizeof(text) + 4 * len(token_ids) + _CACHE_ENTRY_OVERHEAD
+        size = sys.getsizeof(text) + 8 * len(token_ids) + _CACHE_ENTRY_OVERHEAD
         if size <= self._segments.maxsize:
-            entry = (array("I", token_ids), size)
+            entry = (tuple(map(self._ids.__getitem__, token_ids)), size)
             with self._lock:
                 self._segments[text] = entry
         return token_ids

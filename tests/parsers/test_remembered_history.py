@@ -1,0 +1,49 @@
+"""A preprocessor remembers the ids of a history's pieces, and reads a template by a short cut."""
+
+import random
+
+import pytest
+from cachetools import LRUCache
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from guiderail.parsers.checkpoint import chat_template
+from guiderail.parsers.registry import load_family
+from tests.support.model_files import glm_files, k3_files, smollm2_files
+from tests.support.turns import conversation_of
+
+# Pieces that merge with their neighbours, or spell a marker alone or together.
+PIECES = ["tide", " ", "\n", "\n\n", "  ", "s", "'s", "12", "3", "é", "潮", "🌊", "<|user|>", "<", "think>", "</think>"]  # fmt: skip
+
+
+def edited(messages, dice):
+    """Mostly one more turn; sometimes an edit, a cut or a compaction."""
+
+    def text():
+        return "".join(dice.choices(PIECES, k=dice.randint(1, 12)))
+
+    at = 2 * dice.randrange(len(messages) // 2 + 1)
+    match dice.choice(["grow"] * 4 + ["edit", "cut", "compact"]) if messages else "start":
+        case "grow":
+            answer = {"role": "assistant", "content": text(), "reasoning_content": text()}
+            return [*messages, answer, {"role": "user", "content": text()}]
+        case "edit":
+            longer = {"role": "user", "content": messages[at]["content"] + text()}
+            return [*messages[:at], longer, *messages[at + 1 :]]
+        case "cut":
+            return messages[: at + 1]
+    return [{"role": "user", "content": text()}]
+
+
+@pytest.mark.parametrize("files", [glm_files, k3_files, smollm2_files])
+def test_each_turns_ids_are_those_of_a_fresh_tokenization(files, monkeypatch):
+    warm = load_family(str(files()))
+    warm.vocabulary._segments = LRUCache(12_000, getsizeof=lambda entry: entry[1])
+    monkeypatch.setattr(chat_template, "_Sandbox", ImmutableSandboxedEnvironment)
+    fresh, dice, messages = load_family(str(files())), random.Random(0), []
+    assert fresh.vocabulary is not warm.vocabulary
+    for _ in range(300):
+        messages = edited(messages, dice)
+        conversation = conversation_of({"messages": messages})
+        fresh.vocabulary._segments.clear()
+        assert warm.prompt(conversation) == fresh.prompt(conversation)
+    assert warm.vocabulary._segments.currsize > 10_000
