@@ -145,7 +145,7 @@ def test_a_replica_counts_what_is_shared_once_and_silent_conversations_not_at_al
 
 def test_a_report_stays_small_and_shows_the_latest_conversations(pool):
     talks = [pool.serve("a", Talk(BLOCK_TOKENS)) for _ in range(2 * MOST_MARKS)]
-    marks = unpack_marks(pool.caches["a"].holdings(0).marks)
+    marks = unpack_marks(pool.caches["a"].holdings(EXPECTED_S / 2).marks)
     assert len(marks) <= MOST_MARKS and talks[-1].mark in marks
 
 

@@ -16,6 +16,7 @@ ACTIVE_S = 300.0
 """A conversation that has been silent for this long no longer counts as taking room."""
 MOST_MARKS = 1024
 _MOST_CONVERSATIONS = 4096
+_COUNTED_AT_ONCE = 256
 _RECOUNT_S = 5.0
 _FORGETTING = 0.95
 
@@ -63,7 +64,7 @@ class Residents:
         self._prefill = _Rate(0.1, 1000)
         self._turns = _Rate(1, 1)
         self._census: tuple[int, int, bytes] = (0, 0, b"")
-        self._census_until = 0.0
+        self._counted_at = self._census_until = 0.0
 
     def arrive(self, conversation: int, marks: list[int], now: float) -> Visit:
         new_tokens = (len(marks) - self._cached_blocks(marks)) * BLOCK_TOKENS
@@ -89,7 +90,8 @@ class Residents:
 
     def holdings(self, now: float) -> Holdings:
         if now >= self._census_until:
-            self._census, self._census_until = self._count(now), now + _RECOUNT_S
+            self._census = self._count(now)
+            self._counted_at, self._census_until = now, now + _RECOUNT_S
         rates = self._prefill.value, self._turns.value
         return Holdings(self._kv_tokens, *self._census, self._backlog(), *rates)
 
@@ -106,7 +108,9 @@ class Residents:
             self._blocks.popitem(last=False)
         if len(self._residents) > _MOST_CONVERSATIONS:
             self._residents.popitem(last=False)
-        self._census_until = 0.0
+        # A count walks them all, so a crowd is counted less often.
+        crowd = len(self._residents) - _COUNTED_AT_ONCE
+        self._census_until = self._counted_at + _RECOUNT_S * crowd / _MOST_CONVERSATIONS
 
     def _cached_blocks(self, marks: list[int]) -> int:
         return bisect_left(marks, True, key=lambda mark: mark not in self._blocks)
