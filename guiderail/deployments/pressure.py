@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 PRESSURE = "pressure"
 """The name of a replica's figure among Serve's autoscaling metrics."""
+CALLS = "calls"
+"""And of its calls over links, which Serve does not see."""
 
 # A big model takes minutes to load, so a pool grows before it is full.
 _KV_USE_TARGET = 0.75
@@ -34,7 +36,8 @@ def replicas_needed(context: "AutoscalingContext") -> tuple[float, dict[str, Any
     """Serve adds the bounds and the delays. A cache alone keeps no idle pool awake."""
     if not context.current_num_replicas:
         return context.target_num_replicas, {}
-    requests = context.total_num_requests
+    figures = context.aggregated_metrics or {}
+    requests = context.total_num_requests + sum(figures.get(CALLS, {}).values())
     by_requests = requests / context.config.get_target_ongoing_requests()
-    pressures = (context.aggregated_metrics or {}).get(PRESSURE, {})
+    pressures = figures.get(PRESSURE, {})
     return max(by_requests, sum(pressures.values()) if requests else 0), {}

@@ -2,7 +2,7 @@ import pytest
 from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
 from guiderail.deployments.messages import EngineLoad, Holdings
-from guiderail.deployments.pressure import PRESSURE, pressure, replicas_needed
+from guiderail.deployments.pressure import CALLS, PRESSURE, pressure, replicas_needed
 
 
 def of(running=4, returning=0, has_preempted=False, **figures):
@@ -34,8 +34,9 @@ def test_one_replica_asks_for_two_at_most():
     assert of(running=1, waiting=100, returning=9000) == 2
 
 
-def needed(requests, *pressures):
+def needed(requests, *pressures, calls=()):
     metrics = {PRESSURE: dict(enumerate(pressures))} if pressures else {}
+    metrics |= {CALLS: dict(enumerate(calls))} if calls else {}
     config = AutoscalingConfig(max_replicas=9, target_ongoing_requests=96)
     rest = None, 0, 9, {}, None, None, None, config
     return replicas_needed(AutoscalingContext(*[None] * 3, 2, 2, [], requests, 0, metrics, *rest))[
@@ -46,6 +47,11 @@ def needed(requests, *pressures):
 def test_a_pool_needs_the_greater_of_what_requests_and_pressure_ask_for():
     assert needed(46, 1.25, 1.25) == 2.5
     assert needed(288, 0.25, 0.25) == needed(288) == 3
+
+
+def test_calls_over_links_count_as_requests():
+    assert needed(48, calls=[96, 144]) == 3
+    assert needed(0, 1.0, 1.0, calls=[0.01]) == 2
 
 
 def test_an_idle_pool_may_sleep_whatever_it_has_cached():

@@ -64,6 +64,7 @@ SERVE_ENVIRONMENT = {
 _NO_LIMIT_IN_PRACTICE = 100_000
 _FRONT_DRAIN_S = 1800
 _LOOK_BACK_S = 12
+_ROUTERS = "guiderail.deployments.ingress.routing.replica_router"
 _SCALING_POLICY = "guiderail.deployments.pressure:replicas_needed"
 
 
@@ -140,23 +141,27 @@ def _front_app(config: Config, site: Site) -> Json:
     # An ingress holds a request for its whole stream; the others for as long as they compute.
     # docs/performance.md works these out, under "Sizing".
     targets = {INGRESS: 48, PREPROCESSOR: 2, GRAMMAR_SERVICE: 4}
+    deployments: dict[str, Json] = {
+        name: {
+            "name": name,
+            "user_config": user_config,
+            "autoscaling_config": _autoscaling(replicas, targets[name], up_s=10, down_s=300),
+            "max_ongoing_requests": _NO_LIMIT_IN_PRACTICE,
+            "graceful_shutdown_timeout_s": longest_drain_s(config),
+            "health_check_period_s": 2,
+            "ray_actor_options": {"num_cpus": 1, "label_selector": {ROLE_LABEL: "!engine"}},
+            "logging_config": {"enable_access_log": False},
+        }
+        for name, replicas in front_replicas(config).items()
+    }
+    linked = deployments[PREPROCESSOR]
+    linked["autoscaling_config"]["policy"] = {"policy_function": _SCALING_POLICY}
+    linked["request_router_config"] = {"request_router_class": f"{_ROUTERS}.PreprocessorRouter"}
     return {
         "name": FRONT_APP,
         "route_prefix": "/",
         "import_path": f"{BUILDERS}:front",
-        "deployments": [
-            {
-                "name": name,
-                "user_config": user_config,
-                "autoscaling_config": _autoscaling(replicas, targets[name], up_s=10, down_s=300),
-                "max_ongoing_requests": _NO_LIMIT_IN_PRACTICE,
-                "graceful_shutdown_timeout_s": longest_drain_s(config),
-                "health_check_period_s": 2,
-                "ray_actor_options": {"num_cpus": 1, "label_selector": {ROLE_LABEL: "!engine"}},
-                "logging_config": {"enable_access_log": False},
-            }
-            for name, replicas in front_replicas(config).items()
-        ],
+        "deployments": list(deployments.values()),
     }
 
 
@@ -204,9 +209,7 @@ def _engine_deployment(model: ModelSettings, device: Device) -> Json:
         # Holds requests while no replica runs. Twice the pool, since resumed turns wait here too.
         "max_queued_requests": 2 * capacity * model.replicas.max,
         "request_router_config": {
-            "request_router_class": (
-                "guiderail.deployments.ingress.routing.replica_router.AffinityRouter"
-            ),
+            "request_router_class": f"{_ROUTERS}.AffinityRouter",
             # Serve fetches each replica's load this often, and pushes it to the ingresses.
             "request_routing_stats_period_s": 0.5,
         },

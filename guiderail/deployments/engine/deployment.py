@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+from prometheus_client import REGISTRY
 from ray import serve
 from ray.serve import metrics
 
@@ -16,15 +17,16 @@ from guiderail.deployments.engine.config.vllm_arguments import (
     set_environment,
 )
 from guiderail.deployments.engine.trial import Trial
+from guiderail.deployments.linked import Linked
 from guiderail.deployments.messages import PROMPT_SOURCES, EngineLoad, encode, engine_requests
-from guiderail.deployments.metrics import start_at_zero
+from guiderail.deployments.metrics import publish, start_at_zero
 from guiderail.deployments.pressure import PRESSURE, pressure
 from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node
 
 _METRICS_PERIOD_S = 1.0
 
 
-class Engine:
+class Engine(Linked):
     async def __init__(  # type: ignore[misc]
         self,
         model: str,
@@ -33,11 +35,12 @@ class Engine:
         redis_url: str | None,
         warm_keys: int,
     ) -> None:
+        super().__init__(self.generate)
         _keep_serves_log_open()
         parsed = EngineSettings.model_validate(settings)
         check_engine_settings(parsed, device)
         set_environment(parsed, device)
-        from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
+        from vllm.envs import enable_envs_cache
 
         from guiderail.deployments.engine.prefiller import replica_class
 
@@ -48,11 +51,12 @@ class Engine:
             replica_id=serve.get_replica_context().replica_id.unique_id,
             redis_url=redis_url_on_node(redis_url),
             warm_keys=warm_keys,
-            stat_loggers=[RayPrometheusStatLogger],
         )
-        self._trial = Trial(self._replica.load().replica)
+        self._trial = Trial(name := self._replica.load().replica)
+        self._publisher = asyncio.create_task(publish(REGISTRY, "vllm:", ReplicaId=name))
         self._preemptions = 0
         self._reporter = asyncio.create_task(self._report(_LoadMetrics(model)))
+        enable_envs_cache()  # vLLM would read the environment for each token.
         # Otherwise each full collection walks all of torch and vLLM, and pauses every stream.
         gc.freeze()
 
@@ -79,14 +83,16 @@ class Engine:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._replica.load()
         before, self._preemptions = self._preemptions, load.preemptions
-        return {PRESSURE: pressure(load, has_preempted=load.preemptions > before)}
+        needed = pressure(load, has_preempted=load.preemptions > before)
+        return await super().record_autoscaling_stats() | {PRESSURE: needed}
 
     async def check_health(self) -> None:
         self._replica.check_health()
 
     async def __del__(self) -> None:
-        """Serve calls this once the replica has drained, also after a start that failed."""
+        """Serve calls this once its own calls have ended, also after a start that failed."""
         if hasattr(self, "_replica"):
+            await self._link.drain()
             await self._replica.drain()
             self._replica.shutdown()
 

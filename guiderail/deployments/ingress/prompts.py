@@ -1,7 +1,9 @@
 """Has a preprocessor turn a request's prompts into token ids and a constraint."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,8 +14,12 @@ from guiderail.deployments import messages
 from guiderail.deployments.calls import call_with_retry
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.contract import PackedPrompt
+from guiderail.deployments.ingress.routing.preprocessors import preprocessor_for
+from guiderail.deployments.link import LinkLost
+from guiderail.deployments.linked import links_to
 from guiderail.deployments.messages import Prepared, PrepareRequest, Refusal
 from guiderail.deployments.preprocessor.preparation import unpack_prompt
+from guiderail.deployments.settings import FRONT_APP
 from guiderail.errors import NOT_LOADED, RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
 from guiderail.parsers.dialects.client_json import json_text
@@ -80,8 +86,13 @@ class Prompts:
         head, _, tail = messages.encode(request).partition(_GAP)
         pieces = head, prompt.whole, tail
         if not prompt.huge:
-            patience_s = 2 * self.compile_timeout_s + _PREPARE_SLACK_S
-            return await call_with_retry(self._prepare, b"".join(pieces), patience_s)
+            payload, patience_s = b"".join(pieces), 2 * self.compile_timeout_s + _PREPARE_SLACK_S
+            if link := preprocessor_for(prompt.opening, links_to(FRONT_APP), time.monotonic()):
+                with suppress(LinkLost, TimeoutError):
+                    async with asyncio.timeout(patience_s):
+                        (reply,) = [one async for one in link.call(payload)]
+                    return reply
+            return await call_with_retry(self._prepare, payload, patience_s)
         stored = await asyncio.to_thread(lambda: ray.put(numpy.frombuffer(b"".join(pieces), "B")))
         by_reference = self._prepare.options(_by_reference=True)
         return await call_with_retry(by_reference, stored, _HUGE_PATIENCE_S)

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from pickle import PickleBuffer
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from ray.serve.metrics import Counter
 from guiderail.deployments import messages
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_service.client import GrammarClient
+from guiderail.deployments.linked import Linked
 from guiderail.deployments.messages import PrepareRequest, Refusal
 from guiderail.deployments.metrics import start_at_zero
 from guiderail.deployments.preprocessor.child_process import end_idle_children, in_child
@@ -44,8 +45,9 @@ _MOST_IN_THREADS = 512
 T = TypeVar("T")
 
 
-class Preprocessor:
+class Preprocessor(Linked):
     def __init__(self, grammar_service: Any) -> None:
+        super().__init__(self._replies)
         self._grammars = GrammarClient(grammar_service)
         self._catalog = Catalog()
         self._in_threads = 0
@@ -75,6 +77,12 @@ class Preprocessor:
             reply = messages.encode(Refusal.of(error))
         # Ray hands an array over without a copy, and bytes with one.
         return numpy.frombuffer(reply, "B") if request.huge else reply
+
+    async def __del__(self) -> None:
+        await self._link.drain()
+
+    async def _replies(self, payload: bytes) -> AsyncGenerator[bytes, None]:
+        yield await self.prepare(payload)
 
     async def _prepare(self, request: PrepareRequest) -> bytes:
         family = await self._catalog.family(request.model)

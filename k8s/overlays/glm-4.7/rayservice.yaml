@@ -90,6 +90,8 @@ spec:
           upscale_delay_s: 10
           downscale_delay_s: 300
           look_back_period_s: 12
+          policy:
+            policy_function: guiderail.deployments.pressure:replicas_needed
         max_ongoing_requests: 100000
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 2
@@ -99,6 +101,8 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        request_router_config:
+          request_router_class: guiderail.deployments.ingress.routing.replica_router.PreprocessorRouter
       - name: GrammarService
         user_config:
           models:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import cache
 from typing import Any, Union
 
@@ -16,6 +16,8 @@ from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, detached
 from guiderail.deployments.ingress.routing.homes import Homes
 from guiderail.deployments.ingress.routing.turn_state import overloaded
 from guiderail.deployments.ingress.routing.view import PoolView, view_of
+from guiderail.deployments.link import LinkLost, Unreachable
+from guiderail.deployments.linked import links_to
 from guiderail.deployments.messages import Declined, EngineLoad, EngineReply, EngineRequest
 from guiderail.deployments.settings import ENGINE_DEPLOYMENT, engine_app
 
@@ -44,22 +46,21 @@ class Pools:
     ) -> AsyncGenerator[EngineReply, None]:
         """Just ends if the replica is lost."""
         payload = await sendable(messages.encode(request))
-        by_reference = {} if isinstance(payload, bytes) else {"_by_reference": True}
-        method = _handle(model).options(
-            method_name="generate", stream=True, session_id=replica, **by_reference
-        )
-        replies = method.remote(payload)
+        link = links_to(engine_app(model)).get(replica)
+        if link and isinstance(payload, bytes):
+            replies = link.call(payload)
+        else:
+            replies = _through_serve(model, replica, payload)
         try:
-            async for reply in replies:
-                yield messages.engine_replies.decode(reply)
+            async with aclosing(replies):
+                async for reply in replies:
+                    yield messages.engine_replies.decode(reply)
         except BackPressureError:
             yield Declined(replica, "full")
-        except DeploymentUnavailableError:
+        except (DeploymentUnavailableError, Unreachable):
             yield Declined(replica, "dead")
-        except REPLICA_LOST:
+        except (LinkLost, *REPLICA_LOST):
             pass
-        finally:
-            replies.cancel()
 
     async def wait_in_line(self, model: str, most_s: float) -> None:
         """At an empty pool. Serve scales on the calls that wait there, and bounds their number."""
@@ -78,7 +79,7 @@ class Pools:
 
 
 async def sendable(payload: bytes) -> Sendable:
-    """A large payload travels through Ray's object store, as gRPC copies it on both event loops."""
+    """A large payload travels through Ray's object store, as a socket would hold both loops."""
     is_small = len(payload) <= limits.HUGE_BYTES
     return payload if is_small else await asyncio.to_thread(ray.put, payload)
 
@@ -99,6 +100,21 @@ def _handle(model: str) -> Any:
     # Checking that the pool exists would block the event loop on the controller.
     handle = serve.get_deployment_handle(ENGINE_DEPLOYMENT, engine_app(model), _check_exists=False)
     return handle.options(request_serialization="pickle", response_serialization="pickle")
+
+
+async def _through_serve(
+    model: str, replica: str, payload: Sendable
+) -> AsyncGenerator[bytes, None]:
+    by_reference = {} if isinstance(payload, bytes) else {"_by_reference": True}
+    method = _handle(model).options(
+        method_name="generate", stream=True, session_id=replica, **by_reference
+    )
+    replies = method.remote(payload)
+    try:
+        async for reply in replies:
+            yield reply
+    finally:
+        replies.cancel()
 
 
 async def _knock(model: str, most_s: float) -> bool:

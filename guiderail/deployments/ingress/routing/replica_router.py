@@ -1,11 +1,25 @@
-"""The request router of engine pools. Serve pickles this module by value, so it stays small."""
+"""The request routers. Serve pickles this module by value, so it stays small."""
 
 import time
 
+from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from guiderail.deployments import messages
 from guiderail.deployments.ingress.routing.view import Report, view_of
+from guiderail.deployments.linked import list_links
+
+_SILENT_PREPROCESSOR_S = 10.0
+# Its turns give up on an engine much sooner, by `silent_engine_timeout_s`.
+_SILENT_ENGINE_S = 3600.0
+
+
+class PreprocessorRouter(PowerOfTwoChoicesRequestRouter):
+    """Serve's default, which also lists the links."""
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        super().update_replicas(replicas)
+        list_links(self.app_name, replicas, _SILENT_PREPROCESSOR_S)
 
 
 class AffinityRouter(RequestRouter):
@@ -13,6 +27,7 @@ class AffinityRouter(RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
+        list_links(self.app_name, replicas, _SILENT_ENGINE_S)
         reports = {replica.replica_id.unique_id: _report(replica) for replica in replicas}
         view_of(self.app_name).update(reports, time.monotonic())
 
