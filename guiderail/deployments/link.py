@@ -239,8 +239,10 @@ class Link:
             was_sent = self._unsent.pop(call, None) is None
             if self._inboxes.pop(call, None) and was_sent and self._wire:
                 self._wire.send(call, None)
+        if isinstance(item, LinkLost):
+            raise item
         if item is not None:
-            raise item or RuntimeError("The call failed. Its replica's log has the cause.")
+            raise RuntimeError("The call failed. Its replica's log has the cause.")
 
     async def _read(self) -> None:
         try:

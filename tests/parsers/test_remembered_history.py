@@ -12,7 +12,8 @@ from tests.support.model_files import glm_files, k3_files, smollm2_files
 from tests.support.turns import conversation_of
 
 # Pieces that merge with their neighbours, or spell a marker alone or together.
-PIECES = ["tide", " ", "\n", "\n\n", "  ", "s", "'s", "12", "3", "é", "潮", "🌊", "<|user|>", "<", "think>", "</think>"]  # fmt: skip
+PIECES = ["tide", " ", "\n", "\n\n", "  ", "s", "'s", "12", "3", "é", "潮", "🌊"]
+PIECES += ["<|user|>", "<", "think>", "</think>"]
 
 
 def edited(messages, dice):
