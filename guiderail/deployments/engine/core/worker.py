@@ -1,5 +1,7 @@
 """vLLM's `worker_cls`: spreads a step's masks on the device, and lays grammar drafts there."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -34,6 +36,7 @@ class _Worker:
             share_the_cores()
         on_v2 = uses_v2_runner(self.vllm_config)
         self._spreads_masks = on_v2 and runner.batch_sharder is None
+        self._has_generators = not on_v2
         self._drafts = None
         if on_v2:
             from vllm.v1.worker.gpu import structured_outputs
@@ -49,7 +52,22 @@ class _Worker:
                 grammar_output.grammar_bitmask = masks.dense()
             if self._drafts is not None:
                 self._drafts.expect(masks.draft_rows)
-        return super().sample_tokens(grammar_output)  # type: ignore[misc]
+        with _seeds_at_rest(self.model_runner) if self._has_generators else nullcontext():
+            return super().sample_tokens(grammar_output)  # type: ignore[misc]
+
+
+@contextmanager
+def _seeds_at_rest(runner: Any) -> Iterator[None]:
+    """A seeded turn draws nothing while its prompt is read, at its start or after a pause.
+
+    The V1 runner would draw and then wind the generator back, which on a CPU ends the engine.
+    """
+    generators, is_reading = runner.input_batch.generators, runner.discard_request_mask.np
+    resting = {row: generators.pop(row) for row in list(generators) if is_reading[row]}
+    try:
+        yield
+    finally:
+        generators.update(resting)
 
 
 def _to_device(data: Any, **where: Any) -> Any:
