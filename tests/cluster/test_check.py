@@ -103,6 +103,37 @@ def test_our_own_configs_have_no_fault(run, path):
     assert (status, [line for line in lines if "source: not checked" not in line]) == (0, [])
 
 
+@pytest.mark.parametrize(
+    ("keys", "tenants", "message"),
+    [
+        ("sk-1 a # b\nsk-2 # c\nsk#3", "a: {models: [m], share: 0.5}", None),
+        ("sk-1 a", "a: {limits: {request_per_minute: 1}}", "error: :6: tenants.a.limits.request_per_minute: unknown key; did you mean `requests_per_minute`?"),
+        ("sk-1 a", "a: {limits: {concurrent: 0}}", "error: :6: tenants.a.limits.concurrent: should be greater"),
+        ("sk-1 a", "a: {share: 0}", "error: :6: tenants.a.share: should be greater"),
+        ("sk-1 a", "a: {priority: high}", "error: :6: tenants.a.priority: should be 'interactive' or 'batch'"),
+        ("sk-1 a", "a: {models: [mm]}", "error: :6: tenants.a.models: no model or route is `mm`; did you mean `m`?"),
+        ("sk-1 a", "a: {models: [also]}", "error: :6: tenants.a.models: `also` is an alias; list `m`"),
+        ("sk-1 a", "a b: {}", "error: :6: tenants.a b: a name is"),
+        ("sk-1 a", "a:", None),
+        ("sk-1 a", "a: {}, b: {}", "warning: :6: tenants.b: no line of the keys file names it"),
+        ("sk-1 a\n\nsk-2 sk-3", "a: {}", "warning: :5: auth.keys_file: line 3 names a tenant that is not under `tenants`"),
+        ("sk-1 a\nsk-2 team a", "a: {}", "warning: :5: auth.keys_file: line 2 is not `KEY TENANT`"),
+        ("sk-1 a\nsk-1 b", "a: {}, b: {}", "error: :5: auth.keys_file: lines 1 and 2 give one key to different tenants"),
+    ],
+)  # fmt: skip
+def test_tenants_are_held_against_the_models_and_the_keys(run, tmp_path, keys, tenants, message):
+    (tmp_path / "keys").write_text(keys)
+    text = MODEL + f"    aliases: [also]\nauth: {{keys_file: keys}}\ntenants: {{{tenants}}}"
+    status, _, lines = run(text)
+    assert [line[: len(message)] for line in lines] == [message] * bool(message)
+    assert status == str(message).startswith("error")
+    assert "sk-" not in "".join(lines)
+
+
+def test_tenants_need_a_keys_file(run):
+    assert "tenants: needs auth.keys_file" in run(MODEL + "tenants: {a: {}}")[2][0]
+
+
 def test_all_faults_are_told_at_once(run):
     text = (
         "auth: {keys_file: gone}\nmodels:\n  a:\n    source: /no/folder\n    engine:\n"

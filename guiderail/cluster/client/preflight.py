@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from guiderail.cluster.client.dashboard import Dashboard
+from guiderail.cluster.client.key_checks import key_findings
 from guiderail.cluster.client.tier_checks import directory_conflicts, machine_faults
 from guiderail.cluster.config.cluster_config import Config, suggestion
 from guiderail.cluster.errors import ClusterError, Finding, SettingError
@@ -77,6 +78,8 @@ def review(config: Config, site: Site, *, elsewhere: bool = False, on_head: bool
     result = Review(
         device=site.device, findings=[] if elsewhere else caught(check_keys, config, site)
     )
+    if not elsewhere:
+        result.findings += key_findings(config)
     for name, model in config.models.items():
         found = list(_model_findings(name, model, site.device, elsewhere))
         result.findings += found

@@ -17,7 +17,14 @@ from guiderail.cluster.config.yaml_file import ConfigFile
 from guiderail.cluster.errors import Finding, Key, SettingError
 from guiderail.cluster.loopback import LOOPBACK
 from guiderail.deployments.redis_urls import check_redis_url
-from guiderail.deployments.settings import Device, Replicas, ServingSettings, Settings, engine_app
+from guiderail.deployments.settings import (
+    TENANT_NAME,
+    Device,
+    Replicas,
+    ServingSettings,
+    Settings,
+    engine_app,
+)
 
 LOCAL_CONFIG = Path(__file__).with_name("local.yaml")
 ALL_INTERFACES = "0.0.0.0"
@@ -30,6 +37,7 @@ _HUB_NAMES_OR_PATHS = (("source",), ("speculative", "model"))
 _WORDING = {"missing": "is required", "list_type": "should be a list, such as [a, b]"}
 _WORDING |= dict.fromkeys(("model_type", "dict_type"), "should be a mapping of keys to values")
 _NAME_RULE = "a name is a letter or digit, then up to 99 more of those or of . _ : / @ + -"
+_TENANT_RULE = "a name is a letter or digit, then up to 63 more of those or of . _ @ + -"
 
 
 class Http(Settings):
@@ -74,6 +82,13 @@ class Config(ServingSettings):
     ingress: FrontDeployment = FrontDeployment()
     preprocessor: FrontDeployment = FrontDeployment()
     grammar_service: FrontDeployment = FrontDeployment()
+
+    @field_validator("tenants", mode="before")
+    @classmethod
+    def _bare_name_has_the_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: {} if keys is None else keys for name, keys in given.items()}
 
     @field_validator("redis_url", "responses_redis_url")
     @classmethod
@@ -193,6 +208,22 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
         for arm in weights:
             if arm not in config.models:
                 yield ("routes", route, arm), f"no such model; {suggestion(arm, config.models)}"
+    yield from _tenant_faults(config, named)
+
+
+def _tenant_faults(config: Config, named: dict[str, str]) -> Iterator[tuple[Key, str]]:
+    """`named` gives the model or route that each name or alias stands for."""
+    if config.tenants and not config.auth.keys_file:
+        yield ("tenants",), "needs auth.keys_file, whose lines give each key its tenant"
+    for name, tenant in config.tenants.items():
+        if not TENANT_NAME.fullmatch(name):
+            yield ("tenants", name), _TENANT_RULE
+        for model in tenant.models or ():
+            if model not in named:
+                advice = suggestion(model, [*config.models, *config.routes])
+                yield ("tenants", name, "models"), f"no model or route is `{model}`; {advice}"
+            elif named[model] != model:
+                yield ("tenants", name, "models"), f"`{model}` is an alias; list `{named[model]}`"
 
 
 def _variable_faults(key: Key, variables: dict[str, str]) -> Iterator[tuple[Key, str]]:
