@@ -138,7 +138,7 @@ class _Replica:
             turn = heapq.heappop(self.decoding)[-1]
             self.cache.release(turn.blocks)
             self.residents.leave(turn.visit, turn.marks, pool.now)
-            turn.seen_as.own -= 1
+            turn.seen_as.end_turn()
             pool.next_turn_of(turn.user)
         wanted = len(self.cache.held) + len(self.waiting[0].blocks) if self.waiting else 0
         if self.waiting and (not self.decoding or wanted <= self.cache.room):

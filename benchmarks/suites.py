@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks import (
     chat,
     failover,
+    flood,
     growth,
     huge,
     overhead,
@@ -41,6 +42,7 @@ Results = Iterator[Row | str]
 NAMES = (
     *("smollm2", "tiny_glm", "overhead", "long_turns", "drafts", "unseen_tools"),
     *("parsing", "growth", "restart", "affinity", "failover", "placement", "prefill", "gpu_path"),
+    "flood",
 )
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 
@@ -136,6 +138,18 @@ class Suites:
         """On real weights, since the tiny GLM reads a prompt in no time."""
         with self._cluster({"models": prefill.models(self._sized({"source": SMOLLM2}))}) as cluster:
             yield from prefill.bystander(cluster, min(self.rounds, 3))
+
+    def flood(self) -> Results:
+        with tempfile.TemporaryDirectory() as folder:
+            (keys := Path(folder, "keys")).write_text(flood.KEYS)
+            config = {
+                "ingress": {"replicas": {"min": 2}},
+                "models": {"tiny-glm": {"source": str(tiny_glm())} | flood.PLACES},
+                "auth": {"keys_file": str(keys)},
+                "tenants": {"flood": {}, "short": {}},
+            }
+            with self._cluster(config) as cluster:
+                yield from flood.beside_a_flood(endpoint(cluster, "tiny-glm"), self.rounds)
 
     def gpu_path(self) -> Results:
         """In a process of its own, which on a CPU has vLLM 0.35 in front of the installed one."""

@@ -4,6 +4,8 @@ ENGINES_LOST = "engines_lost"
 """The code of a request that may have killed its engines, and should not be sent again."""
 NOT_LOADED = "model_not_loaded"
 """The code of a refusal that passes, since Serve tells replicas of a new model one by one."""
+OVER_QUOTA = "rate_limit_exceeded"
+"""The code of a 429 that is its tenant's doing, and no fault of a model."""
 
 
 class RequestError(Exception):

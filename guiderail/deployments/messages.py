@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from guiderail.deployments.claims import PLAIN, Claim
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint
 from guiderail.parsers.conversation import Conversation
@@ -118,6 +119,7 @@ class EngineRequest(_Message, frozen=True):
     lease: Lease | None = None
     read_by: float = 0.0
     """The end of the lease, on the clock of the replica's `EngineLoad`."""
+    claim: Claim = PLAIN
 
 
 class Admitted(_Message, frozen=True, tag=3):
@@ -208,6 +210,8 @@ class EngineLoad(_Message, frozen=True):
     """A decoder reads from the prefillers that report the same."""
     clock: float = 0.0
     """Its `time.monotonic()`."""
+    claims: tuple[tuple[Claim, int], ...] = ()
+    """How many turns each has there."""
 
 
 encode = msgspec.msgpack.Encoder().encode

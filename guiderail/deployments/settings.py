@@ -220,6 +220,9 @@ class TenantSettings(Settings):
     limits: Quotas = Quotas()
     admin: bool = False
 
+    def among(self, names: list[str]) -> list[str]:
+        return [name for name in names if self.models is None or name in self.models]
+
 
 _PLAIN_TENANT = TenantSettings()
 
@@ -242,6 +245,10 @@ class ServingSettings(Settings):
     def tenant(self, name: str | None) -> TenantSettings:
         """The defaults for no tenant, and for one that only the keys file names."""
         return self.tenants.get(name or "", _PLAIN_TENANT)
+
+    def names_for(self, tenant: str | None) -> list[str]:
+        """The models and routes that it may name."""
+        return self.tenant(tenant).among([*self.models, *self.routes])
 
     def responses_redis_url_on_node(self) -> str | None:
         own = redis_url_on_node(self.responses_redis_url, RESPONSES_REDIS_URL_VARIABLE)

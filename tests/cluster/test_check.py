@@ -114,7 +114,7 @@ def test_our_own_configs_have_no_fault(run, path):
         ("sk-1 a", "a: {models: [mm]}", "error: :6: tenants.a.models: no model or route is `mm`; did you mean `m`?"),
         ("sk-1 a", "a: {models: [also]}", "error: :6: tenants.a.models: `also` is an alias; list `m`"),
         ("sk-1 a", "a b: {}", "error: :6: tenants.a b: a name is"),
-        ("sk-1 a", "a:", None),
+        ("sk-1 a", "a: null", None),
         ("sk-1 a", "a: {}, b: {}", "warning: :6: tenants.b: no line of the keys file names it"),
         ("sk-1 a\n\nsk-2 sk-3", "a: {}", "warning: :5: auth.keys_file: line 3 names a tenant that is not under `tenants`"),
         ("sk-1 a\nsk-2 team a", "a: {}", "warning: :5: auth.keys_file: line 2 is not `KEY TENANT`"),
@@ -125,7 +125,7 @@ def test_tenants_are_held_against_the_models_and_the_keys(run, tmp_path, keys, t
     (tmp_path / "keys").write_text(keys)
     text = MODEL + f"    aliases: [also]\nauth: {{keys_file: keys}}\ntenants: {{{tenants}}}"
     status, _, lines = run(text)
-    assert [line[: len(message)] for line in lines] == [message] * bool(message)
+    assert [line[: len(message or line)] for line in lines] == [message] * bool(message)
     assert status == str(message).startswith("error")
     assert "sk-" not in "".join(lines)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from guiderail.deployments.claims import Claim
 from guiderail.deployments.engine.core import draft_rows
 from guiderail.deployments.engine.core.grammar_drafts import GrammarDrafter
 from tests.support.checkpoints import tiny_glm
@@ -49,6 +50,31 @@ def test_every_turn_is_whole_through_pipelines_preemption_and_resumes(stages, gi
     assert list(core.finished.values()) == ["stop"] * 12
     assert core.worker.counts["preempted"] > 0
     assert (core.drafts["kept"] > 0) == bool(given)
+
+
+@pytest.mark.parametrize(
+    ("stages", "places", "blocks", "given"),
+    [
+        (1, 3, 4096, {}),
+        (4, 3, 4096, {}),
+        (1, 8, 20, {}),
+        (1, 3, 4096, {"speculative": MTP, "grammar_drafts": True}),
+    ],
+)
+def test_a_flood_is_paused_for_other_tenants_and_stays_whole(stages, places, blocks, given):
+    (constraint, script), (_, short) = turn(), turn("Hm.")
+    engine = {"max_num_seqs": places}
+    with driven_core(tiny_glm(), stages=stages, blocks=blocks, engine=engine, **given) as core:
+        for _ in range(6):
+            core.add(constraint, script, written=len(script) // 3, claim=Claim("flood"))
+        core.run(until=lambda: len(core.outputs["request-0"]) > len(script) // 2)
+        before = len(core.outputs["request-0"])
+        core.add(constraint, short, written=len(short) // 2, claim=Claim("other"))
+        core.run(until=lambda: len(core.outputs["request-6"]) > len(short) // 2)
+        assert len(core.outputs["request-0"]) - before < 30 and not core.finished
+        core.run()
+    assert list(core.outputs.values()) == [script] * 6 + [short]
+    assert core.worker.counts["preempted"] > 0
 
 
 def test_a_draft_that_the_grammar_refuses_is_not_counted():

@@ -16,6 +16,7 @@ from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from guiderail.deployments.claims import PLAIN
 from guiderail.deployments.engine.core.scheduler import create_scheduler
 from guiderail.deployments.engine.startup import vllm_config
 from guiderail.deployments.engine.vllm_request import sampling_params
@@ -128,10 +129,11 @@ class DrivenCore:
             return lambda _: nullcontext()
         return Future.result if hook == "_wait_for_output" else lambda *_: None
 
-    def add(self, constraint, script, *, written=0, priority=0):
+    def add(self, constraint, script, *, written=0, priority=0, claim=PLAIN):
         """`written` tokens of the script are replayed, as after a failover."""
         name = f"request-{len(self.outputs)}"
-        turn = EngineRequest(name, Prepared(b"", "", constraint), Sampling(), script[:written])
+        prepared = Prepared(b"", "", constraint)
+        turn = EngineRequest(name, prepared, Sampling(), script[:written], claim=claim)
         keywords = {"max_tokens": len(script) + 8, "stop_token_ids": list(self._table.stop_ids)}
         params = sampling_params(turn, keywords)
         params._validate_structured_outputs()
@@ -144,8 +146,8 @@ class DrivenCore:
         self.worker.scripts[name] = script, masks_along(compiled, script, self._table)
         return request
 
-    def run(self):
-        while self.scheduler.has_requests() or self.batch_queue:
+    def run(self, until=lambda: False):
+        while (self.scheduler.has_requests() or self.batch_queue) and not until():
             for batch in (EngineCore.step_with_batch_queue(self)[0] or {}).values():
                 for output in batch.outputs:
                     self.outputs[output.request_id] += output.new_token_ids

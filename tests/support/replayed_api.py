@@ -166,6 +166,9 @@ class ReplayedPipeline:
     async def status(self):
         return {"models": {}}
 
+    async def usage(self):
+        return {"tenants": {}}
+
     @property
     def conversation(self):
         return self.generation.prompts[0]

@@ -6,10 +6,12 @@ import inspect
 import itertools
 import random
 import selectors
+from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from guiderail.deployments.claims import PLAIN, has_place
 from guiderail.deployments.engine.trial import Trial
 from guiderail.deployments.ingress.routing.homes import Homes
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
@@ -83,16 +85,22 @@ class Replica:
         if not self.fault:
             self.fault, self.faulty_at = fault, now()
 
+    @property
+    def claims(self):
+        return Counter(request.claim for request in self.held)
+
     def load(self):
         pool, since = self.pool, None if self.fault else self.since
         running = min(len(self.held), pool.max_running)
         counts = running, len(self.held) - running, 1000, 0, 0, 0, since
         places = pool.max_running, pool.max_queued
         own = {"pairing": pool.pairing, "clock": now() + self.skew}
+        own["claims"] = tuple(self.claims.items())
         return EngineLoad(self.name, *counts, *places, self.digest, **own)
 
     async def generate(self, request):
-        is_full = len(self.held) >= self.pool.max_running + self.pool.max_queued
+        places = self.pool.max_running + self.pool.max_queued
+        is_full = not has_place(request.claim, self.claims, places)
         if self.fault and now() > self.faulty_at + STEP_S:
             yield Declined(self.name, "dead")
         elif request.prepared.table_digest != self.digest:
@@ -250,6 +258,7 @@ class Ingress:
 
     async def ask(self, arms="a", *, tokens=40, choices=1, size=4, talk=None, prompt=None, **harm):
         """Gives the request's `error`, `model`, `texts` by choice, `turns` and `seconds`."""
+        claim = harm.pop("claim", PLAIN)
         request_id, started = f"r{next(self.world.serials)}", now()
 
         async def prepare(model):
@@ -258,13 +267,13 @@ class Ingress:
             prepared = Prepared(bytes(size), self.digests[model])
             sampling = Sampling(max_tokens=tokens, custom_params=harm)
             requests = [
-                EngineRequest(f"{request_id}-{index}", prepared, sampling)
+                EngineRequest(f"{request_id}-{index}", prepared, sampling, claim=claim)
                 for index in range(choices)
             ]
             return [turn.Assignment(request, Tokens(), prompt or Outline()) for request in requests]
 
         views = {arm: self.views[arm] for arm in arms}
-        course = Course(talk or request_id, views, self.world.settings, arms[0])
+        course = Course(talk or request_id, views, self.world.settings, arms[0], claim=claim)
         if self.world.prefillers:
             course.prefillers = {"a": self.views[prefill_pool("a")]}
         state = TurnState(course)

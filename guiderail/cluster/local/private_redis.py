@@ -17,11 +17,12 @@ class PrivateRedis:
 
 
 def prepare_redis(folder: Path, port: int) -> PrivateRedis | None:
-    """Its data stays in `folder`, so that the next cluster starts warm. None: not installed."""
+    """Its data stays in `folder`, with the usage, for the next cluster. None: not installed."""
     program = shutil.which("redis-server")
     if program is None:
         return None
     folder.mkdir(mode=0o700, exist_ok=True)
+    _start_log_from_snapshot(folder)
     password = secrets.token_hex(24)
     settings = {
         "bind": LOOPBACK,
@@ -29,6 +30,7 @@ def prepare_redis(folder: Path, port: int) -> PrivateRedis | None:
         "requirepass": password,
         "dir": json.dumps(str(folder), ensure_ascii=False),
         "save": "300 1",
+        "appendonly": "yes",
         "stop-writes-on-bgsave-error": "no",
         "maxmemory": "1gb",
         "maxmemory-policy": "volatile-lru",
@@ -37,6 +39,12 @@ def prepare_redis(folder: Path, port: int) -> PrivateRedis | None:
     path = folder / "redis.conf"
     write_private(path, "".join(f"{name} {value}\n" for name, value in settings.items()))
     return PrivateRedis([program, str(path)], f"redis://:{password}@{LOOPBACK}:{port}/0")
+
+
+def _start_log_from_snapshot(folder: Path) -> None:
+    """With a log turned on Redis ignores its snapshot, which is all that earlier releases left."""
+    if (folder / "dump.rdb").exists() and not any(folder.glob("appendonly*")):
+        shutil.copy(folder / "dump.rdb", folder / "appendonly.aof")
 
 
 def redis_error(url: str) -> str | None:

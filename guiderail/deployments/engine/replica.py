@@ -5,6 +5,7 @@ import itertools
 import logging
 import signal
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from vllm.exceptions import GracefulHTTPError, VLLMClientError
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from guiderail.deployments.catalog import read_family
+from guiderail.deployments.claims import Claim, has_place
 from guiderail.deployments.engine.config.vllm_arguments import max_running
 from guiderail.deployments.engine.leases import LeaseReader, has_lapsed
 from guiderail.deployments.engine.residents import Residents, Stay
@@ -71,7 +73,7 @@ class EngineReplica:
         self._ranks = settings.data_parallel
         self._pairing = settings.handoff.pairing if settings.handoff else ""
         self._leases = LeaseReader(self._pairing)
-        self._in_flight = 0
+        self._held: Counter[Claim] = Counter()
         self._serials = itertools.count()
         self._counts = counts = StepCounts()
         self._family = read_family(settings)
@@ -113,7 +115,7 @@ class EngineReplica:
             return
         # A resumed turn may come back here under the same id.
         engine_id = f"{request.request_id}-{next(self._serials)}"
-        self._in_flight += 1
+        self._held[request.claim] += 1
         stay = None
         try:
             admitted, prompt = await self._admit(request)
@@ -158,7 +160,7 @@ class EngineReplica:
         except Exception as error:
             last = self._failure(error)
         finally:
-            self._in_flight -= 1
+            self._held -= Counter([request.claim])
             if stay:
                 stay.end()
             await self._abort(engine_id)
@@ -187,6 +189,7 @@ class EngineReplica:
             dict(counts.prompt_tokens),
             self._pairing,
             time.monotonic(),
+            claims=tuple(self._held.items()),
         )
 
     def check_health(self) -> None:
@@ -202,6 +205,10 @@ class EngineReplica:
         self._ticker.stop()
         self._llm.shutdown()
 
+    @property
+    def _in_flight(self) -> int:
+        return self._held.total()
+
     def _reason_to_decline(self, request: EngineRequest) -> str | None:
         if self._is_dead():
             return "dead"
@@ -209,7 +216,8 @@ class EngineReplica:
             return "spared"
         if request.prepared.table_digest != self._table_digest:
             return "stale"
-        if self._in_flight >= self._max_running + self.max_queued and not request.resumed:
+        places = self._max_running + self.max_queued
+        if not (request.resumed or has_place(request.claim, self._held, places)):
             return "full"
         return None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from guiderail import limits
+from guiderail.deployments.claims import CLAIM_ARGUMENT
 from guiderail.deployments.messages import EngineRequest
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.sampling_fields import SamplingOptions, verify
@@ -24,6 +25,7 @@ _WIDER_RANGES = {
 
 VLLM_EXTRA_ARGS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
 """Keys of `extra_args` that vLLM itself acts on, such as by connecting to the host they name."""
+_RESERVED = VLLM_EXTRA_ARGS | {CLAIM_ARGUMENT}
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class SamplingRules:
             if self.speculates and getattr(sampling, name):
                 message = f"{name} is not supported on this model, which decodes speculatively."
                 raise RequestError(message, param=name)
-        if reserved := sorted(VLLM_EXTRA_ARGS.intersection(sampling.custom_params or ())):
+        if reserved := sorted(_RESERVED.intersection(sampling.custom_params or ())):
             message = f"custom_params may not set {reserved[0]}, which the engine reserves."
             raise RequestError(message, param="custom_params")
 

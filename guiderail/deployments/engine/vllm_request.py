@@ -9,6 +9,7 @@ import numpy as np
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+from guiderail.deployments.claims import CLAIM_ARGUMENT, PLAIN
 from guiderail.deployments.engine.core.grammar_order import GrammarOrder
 from guiderail.deployments.engine.image_slots import with_images
 from guiderail.deployments.engine.sampling_rules import outside_vocabulary
@@ -37,6 +38,9 @@ def sampling_params(request: EngineRequest, keywords: dict[str, Any]) -> Samplin
             GrammarOrder(constraint, request.generated, request.prepared.quick_grammar)
         )
         grammar = StructuredOutputsParams(grammar=order.decode())
+    if request.claim != PLAIN:
+        claim = {CLAIM_ARGUMENT: list(msgspec.structs.astuple(request.claim))}
+        keywords = keywords | {"extra_args": (keywords.get("extra_args") or {}) | claim}
     return _CheckedParams(
         **keywords,
         structured_outputs=grammar,

@@ -4,6 +4,7 @@ import msgspec
 
 from guiderail import limits
 from guiderail.deployments.catalog import Catalog
+from guiderail.deployments.claims import Claim
 from guiderail.deployments.ingress.contract import PackedPrompt
 from guiderail.deployments.ingress.prompts import Prompts
 from guiderail.deployments.ingress.routing.view import Outline
@@ -24,6 +25,7 @@ async def assign(
     generation: Generation[PackedPrompt],
     request_id: str,
     conversation: str,
+    claim: Claim,
     model: str,
 ) -> list[Assignment]:
     """Empty while the ingress and a preprocessor disagree on the model's files."""
@@ -56,6 +58,7 @@ async def assign(
                 thinking_budget=budget,
                 conversation=conversation,
                 conversation_mark=mark,
+                claim=claim,
             )
             choice = Choice(
                 family, prompt, generation.stop, sampling, off_loop=True, prompt_ids=ids

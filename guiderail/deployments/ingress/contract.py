@@ -104,3 +104,6 @@ class Pipeline(Protocol):
 
     async def status(self) -> dict[str, Any]:
         """Load, arms and the grammar cache, over the whole cluster."""
+
+    async def usage(self) -> dict[str, Any]:
+        """Of every tenant."""

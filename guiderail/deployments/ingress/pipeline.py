@@ -1,6 +1,7 @@
 """The one way from a decoded request to engines: it names the arms, and starts the first turn."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -22,9 +23,18 @@ from guiderail.deployments.ingress.routing.pools import Pools, broadcast
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
 from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.ingress.streams.turn import Turn
+from guiderail.deployments.ingress.tenants.ray_copies import RayCopies
+from guiderail.deployments.ingress.tenants.rights import check_pin, claim_of, salted
+from guiderail.deployments.ingress.tenants.tenancy import Tenancy, Ticket
 from guiderail.deployments.messages import EngineLoad, Holdings
 from guiderail.deployments.preprocessor.preparation import check_token_ids
-from guiderail.deployments.settings import FRONT_APP, FrontSettings, prefill_pool, redis_url_on_node
+from guiderail.deployments.settings import (
+    FRONT_APP,
+    NO_TENANT,
+    FrontSettings,
+    prefill_pool,
+    redis_url_on_node,
+)
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.generation import Generation
 
@@ -38,6 +48,8 @@ class ClusterPipeline:
         self._pools = Pools()
         self._prompts = Prompts(preprocessor, self._catalog, self.context)
         self.accounts = Accounts()
+        self.tenancy = Tenancy(RayCopies(), _count_ingresses)
+        self.accounts.listeners.append(self.tenancy.count)
         self._redis = RedisWatch(Gauge("guiderail_redis_down", "1 while Redis is silent.").set)
 
     async def configure(self, settings: FrontSettings) -> None:
@@ -50,6 +62,7 @@ class ClusterPipeline:
         self._pools.homes.use(redis_url)
         self._prompts.compile_timeout_s = settings.grammars.compile_timeout_s
         self.accounts.configure(settings)
+        self.tenancy.configure(settings)
 
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
@@ -65,7 +78,7 @@ class ClusterPipeline:
                 raise RequestError(message, code="model_not_found", status=404)
             caller.entry.take_over()
         else:
-            route = served_name(self.settings, generation.model)
+            route = served_name(self.settings, generation.model, caller.tenant)
             arms = self._arms(route, caller, generation.user or conversation)
             self._note_arm(caller, route, arms[0], conversation)
         views = {arm: self._pools.view(arm) for arm in arms}
@@ -74,17 +87,23 @@ class ClusterPipeline:
             for arm in arms
             if self.settings.models[arm].prefill
         }
-        course = Course(conversation, views, self.settings, arms[0], prefillers=prefillers)
-        state = TurnState(course, resumed=bool(journal and journal.taken_over))
-        request_id = caller.request_id
-        prepare = partial(
-            assign, self._prompts, self._catalog, generation, request_id, conversation
+        claim = claim_of(self.settings, caller.tenant, is_flex=generation.is_flex)
+        course = Course(
+            conversation, views, self.settings, arms[0], prefillers=prefillers, claim=claim
         )
+        state = TurnState(course, resumed=bool(journal and journal.taken_over))
+        request_id, generation = caller.request_id, salted(generation, caller.tenant)
+        turns = len(generation.prompts) * generation.n
+        ticket = await self.tenancy.admit(caller.tenant, turns, taken_over=state.resumed)
+        assignments = partial(
+            assign, self._prompts, self._catalog, generation, request_id, conversation, claim
+        )
+        prepare = self.tenancy.metered(ticket, assignments, generation.n)
         run = EngineRun(
             request_id, Turn(state, self._pools, prepare, journal=journal), generation.n
         )
         caller.entry.holds += 1
-        run.on_close = partial(self.accounts.closed, caller.entry, run)
+        run.on_close = partial(self._closed, caller.entry, ticket, run)
         try:
             await run.admission()
         except RequestError as error:
@@ -132,9 +151,8 @@ class ClusterPipeline:
 
     async def status(self) -> dict[str, Any]:
         settings = self.settings
-        ingress = serve.get_deployment_handle("Ingress", FRONT_APP, _check_exists=False)
         totals, caches, *loads = await asyncio.gather(
-            broadcast(ingress, "arm_totals"),
+            _ingresses_totals(),
             broadcast(self._grammar_service, "stats"),
             *map(self._pools.loads, _pool_names(settings)),
         )
@@ -148,13 +166,21 @@ class ClusterPipeline:
             "redis_is_down": self._redis.is_down,
         }
 
+    async def usage(self) -> dict[str, Any]:
+        return await self.tenancy.usage()
+
+    def _closed(self, entry: Entry, ticket: Ticket, run: EngineRun) -> None:
+        self.tenancy.settle(ticket, run)
+        self.accounts.closed(entry, run)
+
     def _arms(self, name: str, caller: Caller, identity: str) -> list[str]:
-        name = served_name(self.settings, name)
+        name = served_name(self.settings, name, caller.tenant)
         weights = self.settings.routes.get(name)
         if weights is None:
             return [name]
         if caller.pinned_arm is None:
             return order_arms(name, weights, caller.session or identity)
+        check_pin(self.settings, caller.tenant, caller.pinned_arm)
         if caller.pinned_arm not in weights:
             message = f"{name!r} has no arm {caller.pinned_arm!r}. Its arms: {', '.join(weights)}"
             raise RequestError(message, param="x-guiderail-arm")
@@ -175,6 +201,15 @@ class ClusterPipeline:
         return sum(one.has_files(digest) for one in self._pools.view(model).replicas.values())
 
 
+async def _ingresses_totals() -> list[Any]:
+    ingress = serve.get_deployment_handle("Ingress", FRONT_APP, _check_exists=False)
+    return await broadcast(ingress, "arm_totals")
+
+
+async def _count_ingresses() -> int:
+    return len(await _ingresses_totals())
+
+
 def _pool_names(settings: FrontSettings) -> list[str]:
     models = settings.models
     return [*models, *(prefill_pool(name) for name in models if models[name].prefill)]
@@ -183,5 +218,8 @@ def _pool_names(settings: FrontSettings) -> list[str]:
 def _shown(load: EngineLoad) -> dict[str, Any]:
     """Without the marks, by which a caller could test guesses at other callers' prompts."""
     figures = msgspec.structs.asdict(load) | msgspec.structs.asdict(load.holdings or Holdings())
-    hidden = ("holdings", "marks", "clock")
+    figures["tenants"] = turns = Counter[str]()
+    for claim, count in load.claims:
+        turns[claim.tenant or NO_TENANT] += count
+    hidden = ("holdings", "marks", "clock", "claims")
     return {name: value for name, value in figures.items() if name not in hidden}

@@ -12,7 +12,7 @@ from typing import Literal
 
 import msgspec
 
-from guiderail.errors import RequestError
+from guiderail.errors import OVER_QUOTA, RequestError
 
 CLIENT_GONE = 499
 FAULTS = ("error", "unavailable")
@@ -140,5 +140,5 @@ def _outcome(error: RequestError) -> Outcome:
         return "cancelled"
     if error.status >= 500:
         return "unavailable" if error.status == 503 else "error"
-    is_full = error.status == 429 and error.code != "rate_limit_exceeded"
+    is_full = error.status == 429 and error.code != OVER_QUOTA
     return "overloaded" if is_full else "refused"

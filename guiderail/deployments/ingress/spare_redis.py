@@ -28,7 +28,8 @@ class SpareRedis:
 
     def use(self, url: str | None) -> None:
         if url != self._url:
-            self._url, self._redis = url, Redis.from_url(url) if url else None
+            # Past redis-py's own 100 connections, a burst would pass for an outage.
+            self._url, self._redis = url, Redis.from_url(url, max_connections=4096) if url else None
 
     async def ask(self, command: Command) -> Any:
         """None without Redis, and for some seconds after it has failed."""

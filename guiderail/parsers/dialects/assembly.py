@@ -99,6 +99,7 @@ def turn(
         sampling=sampling,
         n=options.n or 1,
         stop=stop,
+        is_flex=options.service_tier == "flex",
         thinking_budget=thinking.budget,
         user=options.user or user,
         prompt_param=prompt_param,

@@ -96,6 +96,7 @@ def decode_completion(body: Json) -> Decoded:
         sampling=sampling,
         n=n,
         stop=stop,
+        is_flex=request.service_tier == "flex",
         user=request.user,
         prompt_param="prompt",
         with_tokens=echoes_tokens or bool(request.return_token_ids),

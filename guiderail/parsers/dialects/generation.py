@@ -31,6 +31,8 @@ class Generation(Generic[P]):
     """The request's `prompt_cache_key`, which may name its conversation."""
     with_tokens: bool = False
     """Whether each choice also gets `PromptTokens` and `TokenIds` events."""
+    is_flex: bool = False
+    """Its `service_tier` asks only for capacity that is spare."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,6 +85,7 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     cache_salt: str | None = None
     return_token_ids: bool | None = None
     priority: int | None = None
+    service_tier: str | None = None
 
 
 Options = TypeVar("Options", bound=SamplingOptions)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import signal
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
 from unittest import mock
 
 import psutil
@@ -12,6 +12,7 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
+from guiderail.deployments.claims import CLAIM_ARGUMENT, Claim
 from guiderail.deployments.engine import ticker
 from guiderail.deployments.messages import Admitted, Declined, Delta, Refusal, pack_ids
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType, Syntax
@@ -95,6 +96,39 @@ async def test_a_clients_priority_reaches_vllm_and_a_resumed_turn_goes_first(eng
         await run(engine, request)
         await run(engine, replace(request, resumed=True))
     assert [call.kwargs["priority"] for call in added.call_args_list] == [7, -1]
+
+
+@pytest.mark.parametrize("kind", ["call", "seeded call", "seeded and long"])
+async def test_a_turn_that_is_paused_for_another_tenant_writes_the_same(engine, family, kind):
+    drawn = {"temperature": 1.0, "seed": 7} if "seeded" in kind else {}
+    if "call" in kind:
+        request = request_for(family, CALL, **drawn)
+    else:  # Its prompt takes more than one step to read.
+        penalties = {"frequency_penalty": 1.0, "presence_penalty": 1.0, "ignore_eos": True}
+        prompt = PlainPrompt(tuple(range(300, 1000)))
+        request = request_for(family, prompt, max_tokens=30, **penalties, **drawn)
+    unbroken, pauses = (await run(engine, request)).token_ids, engine.load().preemptions
+
+    other, written = replace(request_for(family, TEXT, max_tokens=2), claim=Claim("other")), []
+    async with AsyncExitStack() as stack:
+        for _ in range(MAX_RUNNING - 1):
+            stream = engine.generate(replace(endless(family), claim=Claim("flood")))
+            await anext(await stack.enter_async_context(aclosing(stream)))
+        uncached = replace(request.sampling, cache_salt=kind)
+        async for reply in engine.generate(
+            replace(request, sampling=uncached, claim=Claim("flood"))
+        ):
+            if not isinstance(reply, Admitted):
+                written += reply.token_ids
+                if written and not reply.finish_reason:
+                    assert len((await run(engine, other)).token_ids) == 2
+    assert written == unbroken
+    assert engine.load().preemptions - pauses >= 2
+
+
+async def test_a_client_cannot_name_its_own_claim(engine, family):
+    request = request_for(family, TEXT, custom_params={CLAIM_ARGUMENT: ["other", 1e6]})
+    assert [reply.param for reply in await replies(engine, request)] == ["custom_params"]
 
 
 @pytest.mark.parametrize("constraint_type", ConstraintType)

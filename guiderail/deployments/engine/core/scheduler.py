@@ -8,6 +8,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from guiderail.deployments.engine import vllm_version
 from guiderail.deployments.engine.core.draft_rows import DraftRow, DraftRows
+from guiderail.deployments.engine.core.fair_scheduler import FairScheduler
 from guiderail.deployments.engine.core.grammar_backend import CachedGrammarBackend
 from guiderail.deployments.engine.core.grammar_drafts import GrammarDrafter
 from guiderail.deployments.engine.core.lease_scheduler import LeaseScheduler
@@ -54,7 +55,7 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
     return ours(vocabulary, vllm_config=vllm_config, structured_output_manager=manager, **rest)
 
 
-class MaskScheduler(Scheduler):
+class MaskScheduler(FairScheduler):
     """Checks a step's drafts and makes its masks in one walk, where vLLM takes two."""
 
     def __init__(self, vocabulary: Vocabulary, **arguments: Any) -> None:

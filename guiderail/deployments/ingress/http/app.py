@@ -25,6 +25,8 @@ from guiderail.deployments.ingress.http.reply import Reply
 from guiderail.deployments.ingress.http.response_store import ResponseStore
 from guiderail.deployments.ingress.http.stored_responses import StoredResponses
 from guiderail.deployments.ingress.http.token_replies import Spell, text_reply, tokens_reply
+from guiderail.deployments.ingress.routing.arms import served_name
+from guiderail.deployments.ingress.tenants.rights import readable, status_for
 from guiderail.deployments.settings import FrontSettings
 from guiderail.parsers.dialects import tokenizing
 from guiderail.parsers.dialects.anthropic.decoder import (
@@ -137,7 +139,7 @@ class _Endpoints:
     @_route("POST", "/v1/responses/input_tokens", side_routes.InputTokens, ResponsesRequest)
     async def input_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Responses request gives."""
-        named = partial(tokenizing.with_model, served=self._pipeline.model_names())
+        named = partial(tokenizing.with_model, served=self._names(request))
         asked = await self._stored(request).decode(await receive(request), named)
         count = await self._count(request, asked)
         return json_response({"object": "response.input_tokens", "input_tokens": count})
@@ -183,7 +185,7 @@ class _Endpoints:
     @_route("POST", "/tokenize", tokenizing.TokenizeResponse, tokenizing.TokenizeRequest)
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a text, or of the prompt that a chat request gives."""
-        served, caller = self._pipeline.model_names(), visitor(request.scope).caller
+        served, caller = self._names(request), visitor(request.scope).caller
         body = await receive(request)
         model, prompt, spelled = await body.decode(partial(to_tokenize, served))
         tokenized = await self._pipeline.tokenize(model, prompt, caller)
@@ -194,24 +196,34 @@ class _Endpoints:
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
         model, token_ids = await (await receive(request)).decode(to_detokenize)
-        model = tokenizing.model_or_only(model, self._pipeline.model_names())
+        model = tokenizing.model_or_only(model, self._names(request))
         return await text_reply(token_ids, self._spell(request, model))
 
     @_route("GET", "/v1/models", ModelList)
     async def list_models(self, request: Request) -> Response:
         """The models and routes that a request may name."""
-        cards = [await self._card(name) for name in self._pipeline.model_names()]
+        cards = [await self._card(name) for name in self._names(request)]
         return json_response(ModelList(object="list", data=cards, has_more=False))
 
     @_route("GET", "/v1/models/{model:path}", ModelCard)
     async def get_model(self, request: Request) -> Response:
         """One model, route or alias."""
-        return json_response(await self._card(request.path_params["model"]))
+        name, tenant = request.path_params["model"], visitor(request.scope).caller.tenant
+        if tenant:
+            served_name(self._settings(), name, tenant)
+        return json_response(await self._card(name))
 
     @_route("GET", "/status", Json)
     async def status(self, request: Request) -> Response:
         """Load, arms and the grammar cache, over the whole cluster."""
-        return json_response(await self._pipeline.status())
+        status, caller = await self._pipeline.status(), visitor(request.scope).caller
+        return json_response(status_for(status, self._settings(), caller))
+
+    @_route("GET", "/usage", Json)
+    async def usage(self, request: Request) -> Response:
+        """Requests and tokens by model, of each tenant that this API key may read."""
+        usage, caller = await self._pipeline.usage(), visitor(request.scope).caller
+        return json_response(usage | {"tenants": readable(usage["tenants"], caller)})
 
     @_route("GET", "/version", dict[str, str | None])
     async def version(self, request: Request) -> Response:
@@ -233,6 +245,10 @@ class _Endpoints:
     async def live(self, request: Request) -> Response:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
+
+    def _names(self, request: Request) -> list[str]:
+        tenant = self._settings().tenant(visitor(request.scope).caller.tenant)
+        return tenant.among(self._pipeline.model_names())
 
     async def _card(self, name: str) -> ModelCard:
         return model_card(name, self._created, await self._pipeline.context(name))

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from guiderail.deployments.ingress.contract import Caller
 from guiderail.deployments.ingress.http.keys import ANONYMOUS, Holder, KeyRing
 from guiderail.deployments.ingress.record import CLIENT_GONE, Entry
+from guiderail.deployments.ingress.tenants.over_quota import OverQuota
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import ENGINES_LOST, RequestError
 from guiderail.parsers.dialects.encoding import to_json
@@ -150,6 +151,8 @@ def _error_response(
     response = json_response(document, error.status)
     if error.code == ENGINES_LOST:
         response.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's SDKs obey it
+    if isinstance(error, OverQuota):
+        response.headers.update(error.headers(anthropic=anthropic))
     if isinstance(failure, HTTPException):
         response.headers.update(failure.headers or {})
     return response

@@ -15,7 +15,16 @@ from guiderail.parsers.dialects.fields import quoted
 _PLAIN_OPENING = 256
 
 
-def served_name(settings: ServingSettings, name: str) -> str:
+def served_name(settings: ServingSettings, name: str, tenant: str | None = None) -> str:
+    """A model or route that is not the tenant's is answered as one that does not exist."""
+    served = settings.names_for(tenant)
+    if (found := _named(settings, name)) is None or found not in served:
+        message = f"No model is named {quoted(name)}. Served: {', '.join(served)}"
+        raise RequestError(message, param="model", code="model_not_found", status=404)
+    return found
+
+
+def _named(settings: ServingSettings, name: str) -> str | None:
     """A model or route of that name, else the model whose alias has most of it spelled out."""
     if name in settings.models or name in settings.routes:
         return name
@@ -25,11 +34,7 @@ def served_name(settings: ServingSettings, name: str) -> str:
         for alias in one.aliases
         if fnmatchcase(name, alias)
     ]
-    if not matches:
-        served = ", ".join([*settings.models, *settings.routes])
-        message = f"No model is named {quoted(name)}. Served: {served}"
-        raise RequestError(message, param="model", code="model_not_found", status=404)
-    return max(matches)[-1]
+    return max(matches)[-1] if matches else None
 
 
 def order_arms(route: str, weights: Mapping[str, float], caller: str) -> list[str]:

@@ -6,6 +6,7 @@ Whatever goes wrong here, the turn goes on to its decoder without a lease.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from guiderail.deployments.claims import PLAIN, Claim
 from guiderail.deployments.ingress.routing.replica_order import Need, pick
 from guiderail.deployments.ingress.routing.view import PoolView, ReplicaView
 from guiderail.deployments.messages import Declined, Delta, EngineReply, Lease, Refusal
@@ -24,6 +25,7 @@ class Prefill(NamedTuple):
     new_tokens: int
     since: float
     until: float
+    claim: Claim = PLAIN
 
     def gives_up(self, replies: list[EngineReply], quiet_s: float, now: float) -> bool:
         """A replica that drains leaves the view, and still finishes what it has admitted."""
@@ -68,7 +70,7 @@ class Handover:
             self._settle("costly")
             return None
         until = now + model.prefill.timeout_s - self._waited_s
-        return Prefill(pool, picked, new_tokens, now, until)
+        return Prefill(pool, picked, new_tokens, now, until, need.claim)
 
     def ended(self, step: Prefill, replies: list[EngineReply], now: float) -> None:
         """Takes all that the prefiller said before it finished, was lost or was given up on."""
@@ -82,7 +84,7 @@ class Handover:
             case [Declined(reason=reason)]:
                 self._declined[step.replica.name] = reason
                 if reason == "full":
-                    step.replica.found_full()
+                    step.replica.found_full(step.claim)
             case [*_, Refusal()]:
                 self._settle("refused")
             case _:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
+from guiderail.deployments.claims import PLAIN, Claim
 from guiderail.deployments.ingress.routing.view import Outline, ReplicaView
 
 # A prefill also stalls the replica's other streams, and the prefills that come behind it.
@@ -16,7 +17,9 @@ _CROWDING = 0.25
 _NEGLIGIBLE_TOKENS = 512
 
 
-def cheapest(replicas: Sequence[ReplicaView], prompt: Outline, now: float) -> list[ReplicaView]:
+def cheapest(
+    replicas: Sequence[ReplicaView], prompt: Outline, now: float, claim: Claim = PLAIN
+) -> list[ReplicaView]:
     """The replicas between which there is little to choose."""
     # A pool's replicas are alike, so their measurements differ by noise.
     token_s = median(replica.holdings.prefill_token_s for replica in replicas)
@@ -28,15 +31,17 @@ def cheapest(replicas: Sequence[ReplicaView], prompt: Outline, now: float) -> li
         if not replica.is_home_of(prompt, now):
             brought = new_tokens + min(prompt.tokens, _MOST_GROWTH_TOKENS)
             tokens += _ROOM_WEIGHT * brought * replica.fill
-        return tokens * token_s + replica.backlog_s(token_s, now) + turn_s * _crowd(replica)
+        crowd_s = turn_s * _crowd(replica, claim)
+        return tokens * token_s + replica.backlog_s(token_s, now) + crowd_s
 
     costs = list(map(cost, replicas))
     most_s = min(costs) + _NEGLIGIBLE_TOKENS * token_s
     return [replica for replica, cost_s in zip(replicas, costs, strict=True) if cost_s <= most_s]
 
 
-def _crowd(replica: ReplicaView) -> float:
+def _crowd(replica: ReplicaView, claim: Claim) -> float:
     """In turns: the slower steps of a larger batch, and the wait for a place in it."""
     if not replica.report or not (batch := replica.report.max_running):
         return 0
-    return (_CROWDING * replica.load + max(0, replica.load + 1 - batch)) / batch
+    ahead = replica.load + 1 - batch if replica.would_queue(claim) else 0
+    return (_CROWDING * replica.load + ahead) / batch

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from guiderail.deployments.claims import PLAIN, Claim
 from guiderail.deployments.ingress.routing.placement import cheapest
 from guiderail.deployments.ingress.routing.view import Outline, PoolView, ReplicaView
 
@@ -25,18 +26,18 @@ class Need(NamedTuple):
     declined: Mapping[str, str] = {}
     """The reasons that replicas gave just now, which are newer than the view."""
     prompt: Outline = Outline()
+    claim: Claim = PLAIN
 
 
-def _would_queue_a_resumed_turn(replica: ReplicaView, need: Need) -> bool:
-    report = replica.report
-    return need.resumed and report is not None and replica.load >= report.max_running
+def _is_full(replica: ReplicaView, need: Need) -> bool:
+    return not (need.resumed or replica.room(need.now) or replica.owed(need.claim))
 
 
 FILTERS: dict[str, Callable[[ReplicaView, Need], bool]] = {
     "down": lambda replica, need: not replica.is_up(need.now),
     "stale": lambda replica, need: not replica.has_files(need.table_digest),
     "spared": lambda replica, need: replica.name == need.spared,
-    "full": lambda replica, need: not need.resumed and not replica.room(need.now),
+    "full": _is_full,
 }
 """The first that holds is the reason why a replica cannot take the turn."""
 
@@ -45,7 +46,7 @@ REASONS_TO_MOVE = (*FILTERS, "busy", "gone")
 SCORES: list[Callable[[ReplicaView, Need], float]] = [
     lambda replica, need: not replica.is_fresh(need.now),
     lambda replica, need: replica.name in need.failed,
-    _would_queue_a_resumed_turn,
+    lambda replica, need: need.resumed and replica.would_queue(need.claim),
 ]
 """Lower is better, and each only breaks the ties of those before it. Cost comes last."""
 
@@ -62,7 +63,8 @@ def pick(replicas: Iterable[ReplicaView], need: Need) -> ReplicaView | set[str]:
             by_score.setdefault(scores, []).append(replica)
     if not by_score:
         return reasons
-    best = {one.name: one for one in cheapest(by_score[min(by_score)], need.prompt, need.now)}
+    cheap = cheapest(by_score[min(by_score)], need.prompt, need.now, need.claim)
+    best = {one.name: one for one in cheap}
     loads = {name: replica.load for name, replica in best.items()}
     much_busier = _much_busier(loads.values())
     ranked = [best[name] for name in order_replicas(loads, need.conversation, ())]

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from guiderail.deployments.claims import PLAIN, Claim
 from guiderail.deployments.ingress.routing.handover import Handover, Prefill, WakePrefillers
 from guiderail.deployments.ingress.routing.replica_order import Need, pick, reason_for_move
 from guiderail.deployments.ingress.routing.view import Outline, PoolView, ReplicaView
@@ -64,6 +65,7 @@ class Course:
     spared: str | None = None
     prefillers: Mapping[str, PoolView] = field(default_factory=dict)
     """By arm, for those that have `prefill`."""
+    claim: Claim = PLAIN
 
     @property
     def pool(self) -> PoolView:
@@ -118,7 +120,7 @@ class TurnState:
         if now < self._stale_until.get(course.model, now):
             return self._wait(self._time_left(now))
         if self.table_digest is None:
-            if course.pool.is_full(now) and not self.resumed:
+            if course.pool.is_full(now, course.claim) and not self.resumed:
                 raise overloaded(course.model)
             return Prepare(course.model)
         need = self._need(self.table_digest, now)
@@ -173,7 +175,7 @@ class TurnState:
         self.handover.renew()
         self._time_left(now)
         if reply.reason == "full":
-            replica.found_full()
+            replica.found_full(self.course.claim)
         if reply.reason in ("full", "busy", "stale"):
             self._declined[replica.name] = reply.reason
             return
@@ -215,7 +217,7 @@ class TurnState:
         spared = course.spared if course.suspect or len(course.pool.replicas) > 1 else None
         failed = [name for name, _ in self.losses]
         history = self.resumed, spared, failed, self._declined
-        return Need(now, course.conversation, table_digest, *history, self.prompt)
+        return Need(now, course.conversation, table_digest, *history, self.prompt, course.claim)
 
     def _wait(self, most_s: float) -> Wait:
         self._declined.clear()

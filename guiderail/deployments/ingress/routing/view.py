@@ -2,13 +2,14 @@
 
 import asyncio
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
+from guiderail.deployments.claims import PLAIN, Claim, places_owed
 from guiderail.deployments.marks import tokens_up_to, unpack_marks
 from guiderail.deployments.messages import EngineLoad, Holdings
 
@@ -33,6 +34,34 @@ class Outline(NamedTuple):
 
 
 @dataclass
+class ClaimCounts:
+    """A replica's turns by their claim, counted as `ReplicaView` counts them all."""
+
+    own: Counter[Claim] = field(default_factory=Counter)
+    most_own: Counter[Claim] = field(default_factory=Counter)
+    others: Counter[Claim] = field(default_factory=Counter)
+    refused: set[Claim] = field(default_factory=set)
+    """Those that the replica has declined since its last report."""
+
+    def begin_turn(self, claim: Claim) -> None:
+        self.own[claim] += 1
+        self.most_own[claim] = max(self.most_own[claim], self.own[claim])
+
+    def hear(self, report: EngineLoad) -> None:
+        """A replica of an earlier release tells no claims apart."""
+        reported = dict(report.claims) or {PLAIN: report.running + report.queued}
+        self.others, self.own = Counter(reported) - self.most_own, +self.own
+        self.most_own, self.refused = self.own.copy(), set()
+
+    def owed(self, claim: Claim, places: int) -> int:
+        """How many more of `places` are the claim's."""
+        if claim in self.refused:
+            return 0
+        held = self.own + self.others
+        return max(0, math.ceil(places_owed(claim, held, places)) - held[claim])
+
+
+@dataclass
 class ReplicaView:
     name: str
     report: EngineLoad | None = None
@@ -44,6 +73,7 @@ class ReplicaView:
     most_own: int = 0
     others: int = 0
     """The turns of other ingresses, as last reported."""
+    claims: ClaimCounts = field(default_factory=ClaimCounts)
     holdings: Holdings = field(default_factory=Holdings)
     marks: frozenset[int] = frozenset()
     own_backlog: int = 0
@@ -77,6 +107,18 @@ class ReplicaView:
         places = self.report.max_running + self.report.max_queued if self.report else math.inf
         return max(0, places - (self.load if self.is_fresh(now) else self.own))
 
+    def owed(self, claim: Claim) -> int:
+        """The places that it gives a claim although it is full of others' turns."""
+        report = self.report
+        return self.claims.owed(claim, report.max_running + report.max_queued) if report else 0
+
+    def would_queue(self, claim: Claim) -> bool:
+        """Else it has a place in the batch, or pauses another claim's turn for one."""
+        report = self.report
+        if report is None or self.load < report.max_running:
+            return False
+        return not self.claims.owed(claim, report.max_running)
+
     @property
     def fill(self) -> float:
         """The share of its KV cache that active conversations take. Unknown counts as full."""
@@ -101,17 +143,23 @@ class ReplicaView:
     def expect(self, conversation: int, tokens: int, now: float) -> None:
         self._expected[conversation] = tokens, now + EXPECTED_S
 
-    def begin_turn(self, new_tokens: int) -> None:
+    def begin_turn(self, new_tokens: int, claim: Claim = PLAIN) -> None:
+        self.claims.begin_turn(claim)
         self.own += 1
         self.most_own = max(self.most_own, self.own)
         self.own_backlog += new_tokens
         self._most_own_backlog = max(self._most_own_backlog, self.own_backlog)
         self._unreported[-1] += new_tokens
 
+    def end_turn(self, claim: Claim = PLAIN) -> None:
+        self.own -= 1
+        self.claims.own[claim] -= 1
+
     def shun(self, now: float) -> None:
         self.shunned_until = now + SHUNNED_S
 
-    def found_full(self) -> None:
+    def found_full(self, claim: Claim = PLAIN) -> None:
+        self.claims.refused.add(claim)
         if self.report:
             self.others = max(0, self.report.max_running + self.report.max_queued - self.own)
 
@@ -122,6 +170,7 @@ class ReplicaView:
             # Turns of ours that ended while the report was on its way must not pass for others'.
             self.others = max(0, report.running + report.queued - self.most_own)
             self.most_own = self.own
+            self.claims.hear(report)
             self._hear_holdings(report.holdings or Holdings(), now)
 
     def _hear_holdings(self, holdings: Holdings, now: float) -> None:
@@ -142,7 +191,7 @@ class PoolView:
     def __init__(self) -> None:
         self.replicas: dict[str, ReplicaView] = {}
         """Those that take new turns, so none that starts or drains."""
-        self.preparing = 0
+        self._preparing: Counter[Claim] = Counter()
         """Requests that are being tokenized or prefilled, each of which holds a place."""
         self.departed: deque[ReplicaView] = deque(maxlen=_MOST_DEPARTED)
         """Kept only to tell why a conversation has moved."""
@@ -164,9 +213,18 @@ class PoolView:
     def homes_of(self, prompt: Outline, now: float) -> list[ReplicaView]:
         return [replica for replica in self.replicas.values() if replica.is_home_of(prompt, now)]
 
-    def is_full(self, now: float) -> bool:
-        rooms = [replica.room(now) for replica in self.up(now)]
-        return bool(rooms) and sum(rooms) <= self.preparing
+    @property
+    def preparing(self) -> int:
+        return self._preparing.total()
+
+    def prepare(self, claim: Claim, change: int) -> None:
+        self._preparing[claim] += change
+
+    def is_full(self, now: float, claim: Claim = PLAIN) -> bool:
+        up = self.up(now)
+        if not up or sum(replica.room(now) for replica in up) > self.preparing:
+            return False
+        return sum(replica.owed(claim) for replica in up) <= self._preparing[claim]
 
     @property
     def context(self) -> int | None:

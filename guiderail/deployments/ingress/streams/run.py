@@ -64,9 +64,11 @@ class EngineRun:
 
     @property
     def usage(self) -> Usage:
+        first, *later = self.turns[:: self._n]
+        read = [first, *(turn for turn in later if turn.admitted)]  # all, unless it was cut short
         return Usage(
-            prompt_tokens=sum(turn.prompt_tokens for turn in self.turns[:: self._n]),
-            cached_tokens=sum(turn.cached_tokens for turn in self.turns[:: self._n]),
+            prompt_tokens=sum(turn.prompt_tokens for turn in read),
+            cached_tokens=sum(turn.cached_tokens for turn in read),
             completion_tokens=sum(turn.choice.completion_tokens for turn in self.turns),
             reasoning_tokens=sum(turn.choice.reasoning_tokens for turn in self.turns),
         )

@@ -86,13 +86,9 @@ class Turn:
     def reserve(self) -> None:
         """Raises for a full pool. Else it holds a place until a task that is made next starts."""
         self.state.next(time.monotonic())
-        pool = self.state.course.pool
-
-        def release() -> None:
-            pool.preparing -= 1
-
-        pool.preparing += 1
-        asyncio.get_running_loop().call_soon(release)
+        pool, claim = self.state.course.pool, self.state.course.claim
+        pool.prepare(claim, 1)
+        asyncio.get_running_loop().call_soon(pool.prepare, claim, -1)
 
     async def run(self, emit: Emit, on_admitted: Callable[[], None]) -> None:
         while not (self.assignments and self.choice.finished):
@@ -121,14 +117,14 @@ class Turn:
         course = self.state.course
         if model != course.own_arm:
             self.pools.wake(course.own_arm, course.settings.models[course.own_arm].wake_timeout_s)
-        course.pool.preparing += 1
+        course.pool.prepare(course.claim, 1)
         try:
             self.assignments = made = await self.prepare(model)
             if made:
                 self.state.prompt = made[0].prompt
                 await self.pools.homes.recall(model, course.pool, made[0].prompt)
         finally:
-            course.pool.preparing -= 1
+            course.pool.prepare(course.claim, -1)
         digest = made[0].request.prepared.table_digest if made else None
         self.state.prepared(digest, time.monotonic())
 
@@ -160,7 +156,7 @@ class Turn:
         request, decoders = replace(request, generated=tuple(choice.generated)), course.pool
         replies = self.pools.generate(prefill_pool(course.model), step.replica.name, request)
         heard: list[EngineReply] = []
-        decoders.preparing += 1
+        decoders.prepare(course.claim, 1)
         try:
             attempt = self._attempt(step.replica, step.new_tokens, partial(step.gives_up, heard))
             async with attempt, aclosing(replies):
@@ -168,7 +164,7 @@ class Turn:
                     self._quiet_s = 0
                     heard.append(reply)
         finally:
-            decoders.preparing -= 1
+            decoders.prepare(course.claim, -1)
         self.state.prefilled(step, heard, time.monotonic())
 
     async def _send(self, step: Send, emit: Emit, on_admitted: Callable[[], None]) -> None:
@@ -252,14 +248,14 @@ class Turn:
             limit.reschedule(0)
 
         self._quiet_s, watcher = 0, asyncio.create_task(watch())
-        replica.begin_turn(new_tokens)
+        replica.begin_turn(new_tokens, self.state.course.claim)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as limit:
                     yield
         finally:
             watcher.cancel()
-            replica.own -= 1
+            replica.end_turn(self.state.course.claim)
             self._end_backlog(replica)
             if self.state.is_held:
                 self.state.course.pool.notify()

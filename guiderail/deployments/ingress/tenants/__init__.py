@@ -1,0 +1,1 @@
+"""What a tenant may do, how much of it, and what it has used."""

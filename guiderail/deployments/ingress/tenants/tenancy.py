@@ -1,0 +1,144 @@
+"""Holds each request to its tenant's quotas, and counts it once when it ends."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from guiderail.deployments.calls import detached
+from guiderail.deployments.ingress.record import Entry
+from guiderail.deployments.ingress.spare_redis import SpareRedis
+from guiderail.deployments.ingress.streams.run import EngineRun
+from guiderail.deployments.ingress.streams.turn import Assignment
+from guiderail.deployments.ingress.tenants.buckets import Bucket
+from guiderail.deployments.ingress.tenants.concurrency import LEASE_S, Concurrency
+from guiderail.deployments.ingress.tenants.ledger import Copies, Ledger
+from guiderail.deployments.ingress.tenants.over_quota import Quota
+from guiderail.deployments.ingress.tenants.usage import UsageMetrics, amounts_of, usage_report
+from guiderail.deployments.settings import NO_TENANT, Quotas, ServingSettings, redis_url_on_node
+
+Prepare = Callable[[str], Awaitable[Sequence[Assignment]]]
+
+_LEAST_RECOUNT_S = 3.0
+_COUNTED_A_SECOND = 4
+
+
+@dataclass
+class Ticket:
+    """What one request holds of its tenant's quotas."""
+
+    tenant: str
+    label: str
+    turns: int
+    limits: Quotas
+    taken_over: bool
+    """Another ingress has admitted it, and taken its prompt's tokens."""
+    tokens_taken: int = 0
+
+
+class Tenancy:
+    _settings: ServingSettings
+
+    def __init__(self, copies: Copies, count_ingresses: Callable[[], Awaitable[int]]) -> None:
+        self._count_ingresses = count_ingresses
+        self._ingresses = 1
+        self._redis = SpareRedis("Keeping quotas", wait_s=0.5)
+        self._concurrency = Concurrency(self._redis)
+        self._buckets: dict[tuple[str, Quota, int], Bucket] = {}
+        self._ledger = Ledger(copies)
+        self._metrics = UsageMetrics()
+        self._chores: list[asyncio.Task[None]] = []
+
+    def configure(self, settings: ServingSettings) -> None:
+        self._settings = settings
+        for redis in (self._redis, self._ledger.redis):
+            redis.use(redis_url_on_node(settings.redis_url))
+        self._metrics.expect(settings)
+        if not self._chores:
+            chores = self._ledger.keep, self._renew, self._recount
+            self._chores = [detached(chore(), "tenancy") for chore in chores]
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        self._metrics.publish()
+        await self._ledger.write(is_last=True)
+
+    async def admit(self, tenant: str | None, turns: int, *, taken_over: bool = False) -> Ticket:
+        """Raises OverQuota. Whoever gets the ticket must `settle` it."""
+        name, limits = tenant or NO_TENANT, self._settings.tenant(tenant).limits
+        ticket = Ticket(name, self._metrics.label(name), turns, limits, taken_over)
+        if not taken_over:
+            await self._enter(ticket)
+        elif limits.concurrent:
+            self._concurrency.add(name, turns)
+        self._metrics.under_way[ticket.label] += turns
+        return ticket
+
+    def metered(self, ticket: Ticket, prepare: Prepare, n: int) -> Prepare:
+        """Takes the prompts' tokens as soon as they are known, before an engine works on them."""
+        if not (limit := ticket.limits.tokens_per_minute):
+            return prepare
+        bucket = self._bucket(ticket, "tokens_per_minute", limit)
+
+        async def prepare_and_take(model: str) -> Sequence[Assignment]:
+            made = await prepare(model)
+            if made and not ticket.tokens_taken:
+                tokens = max(1, sum(one.prompt.tokens for one in made[::n]))
+                if not ticket.taken_over:
+                    tokens = await bucket.take(tokens, self._ingresses)
+                ticket.tokens_taken = tokens
+            return made
+
+        return prepare_and_take
+
+    def settle(self, ticket: Ticket, run: EngineRun) -> None:
+        self._metrics.under_way[ticket.label] -= ticket.turns
+        if ticket.limits.concurrent:
+            self._concurrency.add(ticket.tenant, -ticket.turns)
+        if run.counts and (limit := ticket.limits.tokens_per_minute):
+            usage = run.usage if run.course.accepted else None
+            used = usage.prompt_tokens + usage.completion_tokens if usage else 0
+            bucket = self._bucket(ticket, "tokens_per_minute", limit)
+            bucket.charge(used - ticket.tokens_taken, self._ingresses)
+
+    def count(self, entry: Entry) -> None:
+        record = entry.record
+        if record.arm and (amounts := amounts_of(record)):
+            tenant = record.tenant or NO_TENANT
+            self._ledger.add(tenant, record.arm, amounts)
+            self._metrics.add(tenant, record.arm, amounts)
+
+    async def usage(self) -> dict[str, Any]:
+        totals, is_whole = await self._ledger.read()
+        return {"tenants": usage_report(totals, self._settings), "since_start_only": not is_whole}
+
+    async def _enter(self, ticket: Ticket) -> None:
+        most, limit = ticket.limits.concurrent, ticket.limits.requests_per_minute
+        if most:
+            await self._concurrency.enter(ticket.tenant, ticket.turns, most, self._ingresses)
+        try:
+            if limit:
+                await self._bucket(ticket, "requests_per_minute", limit).take(1, self._ingresses)
+        except BaseException:
+            if most:
+                self._concurrency.add(ticket.tenant, -ticket.turns)
+            raise
+
+    def _bucket(self, ticket: Ticket, quota: Quota, limit: int) -> Bucket:
+        if (key := (ticket.tenant, quota, limit)) not in self._buckets:
+            self._buckets[key] = Bucket(self._redis, *key)
+        return self._buckets[key]
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE_S / 10)
+            self._concurrency.renew()
+            self._metrics.publish()
+
+    async def _recount(self) -> None:
+        """All the time, so that the number is there when Redis fails."""
+        while True:
+            if any(one.limits != Quotas() for one in self._settings.tenants.values()):
+                self._ingresses = await self._count_ingresses() or self._ingresses
+            await asyncio.sleep(max(_LEAST_RECOUNT_S, self._ingresses / _COUNTED_A_SECOND))
