@@ -164,7 +164,7 @@ def test_a_client_that_stops_reading_loses_its_places(cluster):
     with httpx.stream("POST", url, json=request, headers=headers, trust_env=False) as response:
         assert response.status_code == 200
         wait_until(lambda: in_flight(cluster, "tiny-glm") == 0)
-        wait_until(lambda: "Request not-reading: cancelled" in cluster.logs(), 10)
+        assert wait_until(lambda: cluster.record("not-reading"), 10)["outcome"] == "cancelled"
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_logs_hold_the_request_id_and_neither_the_key_nor_the_prompt(cluster):
     assert post(cluster, body("tiny-glm", secret, regex=f"({secret}")).status_code == 400
     response = post(cluster, body("tiny-glm", secret), {"x-request-id": request_id})
     assert response.headers["x-request-id"] == request_id
-    wait_until(lambda: f'\n{{"request_id":"{request_id}"' in cluster.logs(), 20)
+    assert wait_until(lambda: cluster.record(request_id), 20)["outcome"] == "ok"
     logs = cluster.logs()
     assert secret not in logs
     assert cluster.api_key not in logs

@@ -37,7 +37,7 @@ def test_a_client_that_leaves_frees_its_place_though_its_body_came_after_its_hea
         client.sendall(request)
         wait_until(lambda: in_flight(cluster, "tiny-glm") == 1)
     wait_until(lambda: in_flight(cluster, "tiny-glm") == 0)
-    wait_until(lambda: "Request leaves-early: cancelled" in cluster.logs(), 10)
+    assert wait_until(lambda: cluster.record("leaves-early"), 10)["outcome"] == "cancelled"
 
 
 @pytest.mark.slow

@@ -80,6 +80,12 @@ class Cluster:
         files = sorted(set(filter(Path.is_file, [*paths, self.state_dir / "up.log"])))
         return "\n".join(path.read_text(errors="replace") for path in files)
 
+    def record(self, request_id):
+        """As an ingress has logged it; None until then."""
+        start = f'{{"request_id":"{request_id}"'
+        lines = (line for line in self.logs().splitlines() if line.startswith(start))
+        return json.loads(next(lines, "null"))
+
     def _get(self, url):
         headers = {"Authorization": f"Bearer {self.local.token}"}
         return httpx.get(url, headers=headers, timeout=60, trust_env=False).raise_for_status()

@@ -5,9 +5,9 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
-from guiderail.deployments.ingress.accounts import ArmTotals
 from guiderail.deployments.ingress.http.app import create_app
 from guiderail.deployments.ingress.pipeline import ClusterPipeline
+from guiderail.deployments.ingress.records.meters import ArmTotals
 from guiderail.deployments.settings import FrontSettings
 
 
