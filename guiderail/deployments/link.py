@@ -14,7 +14,6 @@ import logging
 import secrets
 import socket
 import time
-from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from itertools import count
@@ -27,15 +26,11 @@ logger = logging.getLogger("ray.serve")
 Handler = Callable[[bytes], AsyncGenerator[bytes, None]]
 _Item = tuple[int, bytes | bool | None]
 
-# After a frame for this many calls, later replies gather for a moment, so that each client gets
-# several tokens in one write. A call's first replies and its end never wait.
-_CROWD = 32
-_REST_S = 0.025
-_PROMPT_REPLIES = 2
 _BEAT_S = 1.0
 _GREETING_S = 10.0
 # A caller whose node has lost power acknowledges nothing. Its calls must not run on for ever.
 _UNACKNOWLEDGED_MS = 60_000
+_FAILED = "The call failed. Its replica's log has the cause."
 _GONE = (OSError, EOFError)
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[_Item]).decode
@@ -59,34 +54,19 @@ class _Wire:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._waiting: list[_Item] = []
-        self._due: asyncio.Handle | None = None
-        self._is_late = False
-        self._rests_until = 0.0
         options = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS
         writer.get_extra_info("socket").setsockopt(*options)
 
-    def send(self, call: int, content: bytes | bool | None, *, may_wait: bool = False) -> None:
+    def send(self, call: int, content: bytes | bool | None) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self.flush)
         self._waiting.append((call, content))
-        if self._due is None or (self._is_late and not may_wait):
-            self._schedule(self._rests_until - time.monotonic() if may_wait else 0)
 
     def flush(self) -> None:
         items, self._waiting = self._waiting, []
-        if self._due:
-            self._due.cancel()
-            self._due = None
         if not self._writer.is_closing():
             frame = _encode(items)
             self._writer.writelines((len(frame).to_bytes(4), frame))
-        self._rests_until = time.monotonic() + _REST_S * (len(dict(items)) >= _CROWD)
-
-    def _schedule(self, delay_s: float) -> None:
-        if self._due:
-            self._due.cancel()
-        loop, self._is_late = asyncio.get_running_loop(), delay_s > 0
-        self._due = (
-            loop.call_later(delay_s, self.flush) if delay_s > 0 else loop.call_soon(self.flush)
-        )
 
     async def receive(self) -> list[_Item]:
         size = int.from_bytes(await self._reader.readexactly(4))
@@ -165,10 +145,8 @@ class LinkServer:
     async def _answer(self, wire: _Wire, call: int, payload: bytes) -> None:
         try:
             async with aclosing(self._handler(payload)) as replies:
-                sent = 0
                 async for reply in replies:
-                    wire.send(call, reply, may_wait=sent >= _PROMPT_REPLIES)
-                    sent += 1
+                    wire.send(call, reply)
         except Exception:
             logger.exception("A call failed")
             wire.send(call, False)
@@ -188,16 +166,34 @@ async def _beat(wire: _Wire) -> None:
 
 
 class _Inbox:
-    __slots__ = ("arrival", "items")
-
     def __init__(self) -> None:
-        self.items: deque[bytes | bool | LinkLost | None] = deque()
-        self.arrival: asyncio.Future[None] | None = None
+        self.replies: list[bytes] = []
+        self.is_over = False
+        self.failure: Exception | None = None
+        self._loop = asyncio.get_running_loop()
+        self._arrival = self._loop.create_future()
+        self._rests_until = 0.0
 
-    def put(self, item: bytes | bool | LinkLost | None) -> None:
-        self.items.append(item)
-        if self.arrival and not self.arrival.done():
-            self.arrival.set_result(None)
+    def arrival(self, rest_s: float) -> asyncio.Future[None]:
+        self._arrival, self._rests_until = self._loop.create_future(), time.monotonic() + rest_s
+        return self._arrival
+
+    def put(self, reply: bytes) -> None:
+        self.replies.append(reply)
+        if len(self.replies) > 1:
+            return
+        if (rest_s := self._rests_until - time.monotonic()) > 0:
+            self._loop.call_later(rest_s, self._wake)
+        else:
+            self._wake()
+
+    def end(self, failure: Exception | None) -> None:
+        self.is_over, self.failure = True, failure
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._arrival.done():
+            self._arrival.set_result(None)
 
 
 class Link:
@@ -218,8 +214,13 @@ class Link:
     def calls(self) -> int:
         return len(self._inboxes)
 
-    async def call(self, payload: bytes) -> AsyncGenerator[bytes, None]:
-        """Raises LinkLost. Closing it cancels the call."""
+    async def call(
+        self, payload: bytes, rest_s: Callable[[], float] = float
+    ) -> AsyncGenerator[list[bytes], None]:
+        """Yields the replies that have come, which gather for `rest_s` unless the call ends.
+
+        Raises LinkLost. Closing it cancels the call.
+        """
         call, loop = next(self._serials), asyncio.get_running_loop()
         inbox = self._inboxes[call] = _Inbox()
         if self._wire:
@@ -228,21 +229,18 @@ class Link:
             self._unsent[call] = payload
             self._reader = self._reader or loop.create_task(self._read())
         try:
-            while True:
-                if not inbox.items:
-                    inbox.arrival = loop.create_future()
-                    await inbox.arrival
-                if not isinstance(item := inbox.items.popleft(), bytes):
-                    break
-                yield item
+            while inbox.replies or not inbox.is_over:
+                if inbox.replies:
+                    replies, inbox.replies = inbox.replies, []
+                    yield replies
+                else:
+                    await inbox.arrival(rest_s())
         finally:
             was_sent = self._unsent.pop(call, None) is None
             if self._inboxes.pop(call, None) and was_sent and self._wire:
                 self._wire.send(call, None)
-        if isinstance(item, LinkLost):
-            raise item
-        if item is not None:
-            raise RuntimeError("The call failed. Its replica's log has the cause.")
+        if inbox.failure:
+            raise inbox.failure
 
     async def _read(self) -> None:
         try:
@@ -253,15 +251,17 @@ class Link:
         finally:
             loss = LinkLost if self._wire else Unreachable
             for inbox in self._inboxes.values():
-                inbox.put(loss())
+                inbox.end(loss())
             self._wire = self._reader = None
             self._inboxes, self._unsent, self.lost_at = {}, {}, time.monotonic()
 
     def _deliver(self, frame: list[_Item]) -> None:
         for call, content in frame:
-            find = self._inboxes.get if isinstance(content, bytes) else self._inboxes.pop
-            if inbox := find(call, None):
-                inbox.put(content)
+            if isinstance(content, bytes):
+                if inbox := self._inboxes.get(call):
+                    inbox.put(content)
+            elif inbox := self._inboxes.pop(call, None):
+                inbox.end(None if content is None else RuntimeError(_FAILED))
 
     async def _frames(self) -> AsyncGenerator[list[_Item], None]:
         host, port, secret = self.address

@@ -70,30 +70,26 @@ async def test_a_step_of_many_calls_is_one_frame_and_each_gets_its_own(replica, 
     calls = await started(replica, 20)
     frames.clear()
     replica.step()
-    assert await asyncio.gather(*map(anext, calls)) == [b"%d 99" % index for index in range(20)]
+    assert await asyncio.gather(*map(anext, calls)) == [[b"%d 99" % one] for one in range(20)]
     assert frames == [list(range(20))]
 
 
-async def test_a_crowds_steps_gather_but_a_first_reply_and_a_few_calls_never_wait(
-    replica, frames, monkeypatch
-):
-    monkeypatch.setattr(links, "_REST_S", 3600)
-    monkeypatch.setattr(links, "_BEAT_S", 3600)
-    few = await started(replica, 3)
-    for _ in range(4):
-        replica.step()
-        await asyncio.gather(*map(anext, few))
-    crowd = [replica.link.call(b"crowd %d 99" % index) for index in range(40)]
-    await asyncio.gather(*map(anext, crowd))
-    replica.step()
-    await asyncio.gather(*map(anext, crowd))
-    frames.clear()
+async def test_replies_gather_for_the_rest_but_not_past_the_end_of_their_call(replica):
+    rests = [3600, 0]
+    call = replica.link.call(b"4", rests.pop)
+    assert await anext(call) == [b"4"]
+    gathered = asyncio.ensure_future(anext(call))
     for _ in range(3):
         replica.step()
-        await asyncio.sleep(0.01)
-    assert frames == []
-    assert await anext(replica.link.call(b"late 1")) == b"late 1"
-    assert Counter(frames[-1])[10] == 3
+        await asyncio.sleep(0.02)
+    assert not gathered.done()
+    replica.step()
+    assert await gathered == [b"4"] * 3
+
+
+async def test_a_rest_ends_by_itself(replica):
+    call = replica.link.call(b"99", lambda: 0.2)
+    assert await anext(call) == [b"99"]
 
 
 async def test_closing_a_call_closes_its_handler_and_no_other(replica):
@@ -101,7 +97,7 @@ async def test_closing_a_call_closes_its_handler_and_no_other(replica):
     await first.aclose()
     await until(lambda: replica.open == {b"1 99"})
     replica.step()
-    assert await anext(second) == b"1 99"
+    assert await anext(second) == [b"1 99"]
 
 
 async def test_a_caller_that_is_gone_frees_its_calls(replica):
@@ -133,7 +129,7 @@ async def test_a_drain_waits_for_the_calls_and_then_takes_no_more(replica):
     await asyncio.sleep(0.25)
     assert not drain.done()
     replica.step()
-    assert await anext(call) == b"0 2"
+    assert await anext(call) == [b"0 2"]
     replica.step()
     await drain
     assert [reply async for reply in call] == []
@@ -151,7 +147,7 @@ async def test_silence_loses_a_link_and_a_slow_call_does_not(replica, monkeypatc
     replica.step()
     async with aclosing(call):
         (reply,) = await asyncio.gather(anext(call), return_exceptions=True)
-    assert type(reply) is (LinkLost if is_lost else bytes)
+    assert type(reply) is (LinkLost if is_lost else list)
 
 
 async def test_the_autoscaler_is_told_the_mean_number_of_calls(replica):

@@ -90,7 +90,7 @@ class Prompts:
             if link := preprocessor_for(prompt.opening, links_to(FRONT_APP), time.monotonic()):
                 with suppress(LinkLost, TimeoutError):
                     async with asyncio.timeout(patience_s):
-                        (reply,) = [one async for one in link.call(payload)]
+                        [[reply]] = [one async for one in link.call(payload)]
                     return reply
             return await call_with_retry(self._prepare, payload, patience_s)
         stored = await asyncio.to_thread(lambda: ray.put(numpy.frombuffer(b"".join(pieces), "B")))

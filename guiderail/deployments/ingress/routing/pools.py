@@ -13,12 +13,13 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from guiderail import limits
 from guiderail.deployments import messages
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, detached
+from guiderail.deployments.ingress.routing.gathering import merged, rest_s
 from guiderail.deployments.ingress.routing.homes import Homes
 from guiderail.deployments.ingress.routing.turn_state import overloaded
 from guiderail.deployments.ingress.routing.view import PoolView, view_of
 from guiderail.deployments.link import LinkLost, Unreachable
 from guiderail.deployments.linked import links_to
-from guiderail.deployments.messages import Declined, EngineLoad, EngineReply, EngineRequest
+from guiderail.deployments.messages import Declined, Delta, EngineLoad, EngineReply, EngineRequest
 from guiderail.deployments.settings import ENGINE_DEPLOYMENT, engine_app
 
 _FIRST_PUSH_WAIT_S = 5.0
@@ -30,6 +31,7 @@ Sendable = Union[bytes, "ray.ObjectRef[bytes]"]
 class Pools:
     def __init__(self) -> None:
         self.homes = Homes()
+        self._streams = 0
         self._wakers: dict[str, asyncio.Task[bool]] = {}
 
     def view(self, model: str) -> PoolView:
@@ -47,20 +49,26 @@ class Pools:
         """Just ends if the replica is lost."""
         payload = await sendable(messages.encode(request))
         link = links_to(engine_app(model)).get(replica)
+        has_written = False
         if link and isinstance(payload, bytes):
-            replies = link.call(payload)
+            batches = link.call(payload, lambda: rest_s(self._streams) if has_written else 0)
         else:
-            replies = _through_serve(model, replica, payload)
+            batches = _through_serve(model, replica, payload)
+        self._streams += 1
         try:
-            async with aclosing(replies):
-                async for reply in replies:
-                    yield messages.engine_replies.decode(reply)
+            async with aclosing(batches):
+                async for batch in batches:
+                    for reply in merged(map(messages.engine_replies.decode, batch)):
+                        has_written |= isinstance(reply, Delta) and bool(reply.token_ids)
+                        yield reply
         except BackPressureError:
             yield Declined(replica, "full")
         except (DeploymentUnavailableError, Unreachable):
             yield Declined(replica, "dead")
         except (LinkLost, *REPLICA_LOST):
             pass
+        finally:
+            self._streams -= 1
 
     async def wait_in_line(self, model: str, most_s: float) -> None:
         """At an empty pool. Serve scales on the calls that wait there, and bounds their number."""
@@ -104,7 +112,7 @@ def _handle(model: str) -> Any:
 
 async def _through_serve(
     model: str, replica: str, payload: Sendable
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[list[bytes], None]:
     by_reference = {} if isinstance(payload, bytes) else {"_by_reference": True}
     method = _handle(model).options(
         method_name="generate", stream=True, session_id=replica, **by_reference
@@ -112,7 +120,7 @@ async def _through_serve(
     replies = method.remote(payload)
     try:
         async for reply in replies:
-            yield reply
+            yield [reply]
     finally:
         replies.cancel()
 
