@@ -18,7 +18,7 @@ from guiderail.cluster.commands import cli
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.cluster.errors import ClusterError, SettingError
 from guiderail.cluster.manifests.serve_config import SERVE_ENVIRONMENT
-from tests.support.checkpoints import tiny_glm
+from tests.support.checkpoints import tiny_glm, tiny_k3
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 MODEL = "models:\n  m:\n    source: ${MODEL}\n"
@@ -95,6 +95,16 @@ def test_how_grave_it_is_depends_on_where_it_runs(run, text, place, here, on_kub
         status, _, lines = run(text, *command)
         assert [line.startswith(f"{kind}: {place}") for line in lines] == [True] * bool(kind)
         assert status == (kind == "error")
+
+
+def test_on_a_cpu_only_a_model_without_experts_has_data_parallel_ranks(run, monkeypatch):
+    text = MODEL + "    data_parallel: 2"
+    status, _, [line] = run(text)
+    assert status == 1
+    assert line.startswith("error: :4: models.m.data_parallel: needs GPUs for a model with experts")
+    assert run(text, "render")[::2] == (0, [])
+    monkeypatch.setenv("MODEL", str(tiny_k3(tiny_glm())))
+    assert run(text)[::2] == (0, [])
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.iterdir()), ids=lambda path: path.stem)

@@ -8,11 +8,13 @@ from guiderail.deployments.engine.config_error import EngineConfigError
 from guiderail.deployments.engine.speculation.selection import chosen_algorithm
 from guiderail.deployments.settings import EngineSettings
 
+# The names under which vLLM looks for their number.
+_EXPERTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
+
 
 def check_against_checkpoint(settings: EngineSettings) -> None:
     """Looks only at what is on this machine. vLLM makes the same checks when it starts."""
-    config = local_config(settings)
-    if config is None or settings.engine.keys() & {"hf_overrides", "hf_config_path"}:
+    if (config := _config_in_force(settings)) is None:
         return
     heads, layers = config.get("num_attention_heads"), config.get("num_hidden_layers")
     if isinstance(heads, int) and heads % settings.tensor_parallel:
@@ -26,6 +28,15 @@ def check_against_checkpoint(settings: EngineSettings) -> None:
     in_checkpoint = algorithm and algorithm.is_mtp() and "model" not in (settings.speculative or {})
     if in_checkpoint and not _has(config, "nextn", "mtp"):
         raise EngineConfigError(("speculative", "method"), "the checkpoint has no MTP layer")
+
+
+def is_known_to_have_experts(settings: EngineSettings) -> bool:
+    return any(map((_config_in_force(settings) or {}).get, _EXPERTS))
+
+
+def _config_in_force(settings: EngineSettings) -> dict[str, Any] | None:
+    is_overridden = settings.engine.keys() & {"hf_overrides", "hf_config_path"}
+    return None if is_overridden else local_config(settings)
 
 
 def _has(config: dict[str, Any], *words: str) -> bool:

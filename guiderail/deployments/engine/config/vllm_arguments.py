@@ -4,7 +4,10 @@ import os
 import sys
 from typing import Any
 
-from guiderail.deployments.engine.config.checkpoint_checks import check_against_checkpoint
+from guiderail.deployments.engine.config.checkpoint_checks import (
+    check_against_checkpoint,
+    is_known_to_have_experts,
+)
 from guiderail.deployments.engine.config.kv_tiers import check_tiers, tier_connector
 from guiderail.deployments.engine.config.placement import executor_backend, spans_nodes, workers
 from guiderail.deployments.engine.config.prefill import nixl_connector, set_nixl_environment
@@ -51,6 +54,9 @@ def check_engine_settings(settings: EngineSettings, device: Device) -> None:
     if settings.expert_parallel and splits_experts and device == "cpu":
         message = "needs GPUs: vLLM's CPU workers crash when experts are split between them"
         raise EngineConfigError(("expert_parallel",), message)
+    if settings.data_parallel > 1 and device == "cpu" and is_known_to_have_experts(settings):
+        message = "needs GPUs for a model with experts, which CPU ranks crash on: use `replicas`"
+        raise EngineConfigError(("data_parallel",), message)
 
 
 def max_running(settings: EngineSettings, device: Device) -> int:
