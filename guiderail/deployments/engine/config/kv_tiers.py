@@ -11,7 +11,7 @@ from guiderail.deployments.engine.config_error import EngineConfigError
 from guiderail.deployments.settings import Device, EngineSettings
 
 _OUR_TIERS = "guiderail.deployments.engine.core.tiers"
-CONNECTOR_ARGUMENTS = ("kv_transfer_config", "kv_offloading_size", "kv_offloading_backend")
+_CONNECTOR_ARGUMENTS = ("kv_transfer_config", "kv_offloading_size", "kv_offloading_backend")
 # Any other argument counts as changing the KV, so that one we do not know costs only a prefill.
 _LEAVES_THE_KV_ALONE = re.compile(
     r"max_num_seqs|max_num_batched_tokens|long_prefill_token_threshold|scheduling_policy"
@@ -20,8 +20,13 @@ _LEAVES_THE_KV_ALONE = re.compile(
 )
 
 
-def tier_connector(settings: EngineSettings) -> dict[str, Any] | None:
+def connector(name: str, role: str, **options: Any) -> dict[str, Any]:
     """Keywords for `KVTransferConfig`, or for one of a `MultiConnector`'s `connectors`."""
+    named = {"kv_connector": name, "kv_role": role}
+    return named | {"kv_load_failure_policy": "recompute", "kv_connector_extra_config": options}
+
+
+def tier_connector(settings: EngineSettings) -> dict[str, Any] | None:
     if (tiers := settings.kv_tiers) is None:
         return None
     options: dict[str, Any] = {
@@ -40,12 +45,7 @@ def tier_connector(settings: EngineSettings) -> dict[str, Any] | None:
             "model": {"settings": _digest(settings), "files": _files_to_read(settings)},
         }
         options["secondary_tiers"] = [directory]
-    return {
-        "kv_connector": "OffloadingConnector",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": options,
-    }
+    return connector("OffloadingConnector", "kv_both", **options)
 
 
 def _digest(settings: EngineSettings) -> str:
@@ -69,14 +69,12 @@ def _files_to_read(settings: EngineSettings) -> dict[str, Any] | None:
 def check_tiers(settings: EngineSettings, device: Device) -> None:
     if (tiers := settings.kv_tiers) is None:
         return
-    for name in settings.engine.keys() & CONNECTOR_ARGUMENTS:
-        raise EngineConfigError(("engine", name), "cannot be set beside `kv_tiers`")
+    check_connector(settings, "kv_tiers")
     if settings.engine.get("enable_prefix_caching") is False:
         raise EngineConfigError(("engine", "enable_prefix_caching"), "`kv_tiers` needs it")
     if settings.pipeline_parallel > 1:
         message = "cannot be above 1 with `kv_tiers`: vLLM takes all stages' KV to be of one size"
         raise EngineConfigError(("pipeline_parallel",), message)
-    check_memory_stays(settings, "kv_tiers")
     if not tiers.directory:
         return
     if spans_nodes(settings, device):
@@ -87,8 +85,10 @@ def check_tiers(settings: EngineSettings, device: Device) -> None:
         raise EngineConfigError(("engine", name), message)
 
 
-def check_memory_stays(settings: EngineSettings, feature: str) -> None:
-    """vLLM demands it of an engine with any connector."""
+def check_connector(settings: EngineSettings, feature: str) -> None:
+    """What vLLM demands of an engine with any connector."""
+    for name in filter(settings.engine.__contains__, _CONNECTOR_ARGUMENTS):
+        raise EngineConfigError(("engine", name), f"cannot be set beside `{feature}`")
     remaps = "expandable_segments:True" in settings.env.get(name := "PYTORCH_CUDA_ALLOC_CONF", "")
     if remaps and not settings.engine.get("enable_cumem_allocator"):
         message = f"expandable segments move the memory that `{feature}` reads from"

@@ -30,17 +30,13 @@ def logical_cpus(settings: EngineSettings, device: Device) -> int:
 def placement_options(settings: EngineSettings, device: Device) -> dict[str, Any]:
     """Options for `serve.deployment`. Serve puts the replica's actor in the first bundle."""
     cpus, count = logical_cpus(settings, device), workers(settings)
+    actor, bundles = {"num_cpus": cpus}, [{"CPU": cpus}]
     if spans_nodes(settings, device):
         # Each worker is an actor with a bundle of its own: vLLM refuses two GPUs in one.
-        actor = {"num_cpus": cpus}
         bundles = [{"CPU": cpus, "GPU": 1}, *({"GPU": 1} for _ in range(count - 1))]
     elif device == "gpu":
         # The workers are the actor's child processes, and see the GPUs that it holds.
-        actor = {"num_cpus": cpus, "num_gpus": count}
-        bundles = [{"CPU": cpus, "GPU": count}]
-    else:
-        actor = {"num_cpus": cpus}
-        bundles = [{"CPU": cpus}]
+        actor["num_gpus"] = bundles[0]["GPU"] = count
     options: dict[str, Any] = {
         "ray_actor_options": actor,
         "placement_group_bundles": bundles,

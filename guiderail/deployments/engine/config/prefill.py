@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from guiderail.deployments.engine.config.kv_tiers import connector
 from guiderail.deployments.settings import (
     Device,
     EngineSettings,
@@ -19,14 +20,6 @@ from guiderail.deployments.settings import (
 _PREFILL_BATCH = 4
 _TARGET_PREFILLS = 2
 _SHAPE_THE_KV = {"source", "pin", "speculative", "grammar_drafts", "engine", "env"}
-_OWN_OR_INHERITED = {
-    "tensor_parallel",
-    "pipeline_parallel",
-    "data_parallel",
-    "expert_parallel",
-    "gpus_per_node",
-    "node_labels",
-}
 
 
 def pools_of(name: str, model: ModelSettings) -> dict[str, ModelSettings]:
@@ -41,9 +34,10 @@ def pools_of(name: str, model: ModelSettings) -> dict[str, ModelSettings]:
         return model.model_copy(update=changes | {"handoff": handoff, "prefill": None})
 
     target = prefill.replicas.target_requests or _TARGET_PREFILLS
+    own_or_inherited = EngineSettings.model_fields.keys() - {"engine", "env"}
     prefillers = in_role(
         "prefill",
-        **prefill.model_dump(include=_OWN_OR_INHERITED, exclude_none=True),
+        **prefill.model_dump(include=own_or_inherited, exclude_none=True),
         replicas=prefill.replicas.model_copy(update={"target_requests": target}),
         max_queued=prefill.max_queued,
         engine=model.engine | {"max_num_seqs": _PREFILL_BATCH} | prefill.engine,
@@ -57,16 +51,11 @@ def all_pools(models: dict[str, ModelSettings]) -> dict[str, ModelSettings]:
 
 
 def nixl_connector(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
-    """Keywords for `KVTransferConfig`, or for one of a `MultiConnector`'s `connectors`."""
     if (handoff := settings.handoff) is None:
         return None
     threads = {"num_threads": 0} if device == "cpu" else {}
-    return {
-        "kv_connector": "NixlConnector",
-        "kv_role": "kv_producer" if handoff.role == "prefill" else "kv_consumer",
-        "kv_load_failure_policy": "recompute",
-        "kv_connector_extra_config": {"kv_lease_duration": handoff.lease_s, **threads},
-    }
+    role = "kv_producer" if handoff.role == "prefill" else "kv_consumer"
+    return connector("NixlConnector", role, kv_lease_duration=handoff.lease_s, **threads)
 
 
 def set_nixl_environment(device: Device) -> None:

@@ -6,7 +6,7 @@ It finds most of these only at the first transfer, and then recomputes every pro
 import re
 
 from guiderail.deployments.engine.config.checkpoint_checks import local_config
-from guiderail.deployments.engine.config.kv_tiers import CONNECTOR_ARGUMENTS, check_memory_stays
+from guiderail.deployments.engine.config.kv_tiers import check_connector
 from guiderail.deployments.engine.config.prefill import pools_of
 from guiderail.deployments.engine.config.vllm_arguments import check_engine_settings
 from guiderail.deployments.engine.config_error import EngineConfigError
@@ -51,11 +51,9 @@ def _check_pool(pool: ModelSettings, is_latent: bool) -> None:
     if pool.pipeline_parallel > 1:
         message = "cannot be above 1 with `prefill`: KV is not handed to or from a pipeline"
         raise EngineConfigError(("pipeline_parallel",), message)
-    for name in filter(pool.engine.__contains__, CONNECTOR_ARGUMENTS):
-        raise EngineConfigError(("engine", name), "cannot be set beside `prefill`")
+    check_connector(pool, "prefill")
     for name in filter(_SET_FOR_NIXL.fullmatch, pool.env):
         raise EngineConfigError(("env", name), "Guiderail sets it for `prefill`")
-    check_memory_stays(pool, "prefill")
     ranks = max(pool.tensor_parallel, _size(pool, _PCP))
     if _size(pool, _DCP) not in (1, ranks if is_latent else 1):
         message = f"with `prefill` it must be 1, or {ranks} on a model with latent attention"

@@ -8,7 +8,7 @@ from guiderail.deployments.engine.config.checkpoint_checks import (
     check_against_checkpoint,
     is_known_to_have_experts,
 )
-from guiderail.deployments.engine.config.kv_tiers import check_tiers, tier_connector
+from guiderail.deployments.engine.config.kv_tiers import check_tiers, connector, tier_connector
 from guiderail.deployments.engine.config.placement import executor_backend, spans_nodes, workers
 from guiderail.deployments.engine.config.prefill import nixl_connector, set_nixl_environment
 from guiderail.deployments.engine.config_error import EngineConfigError
@@ -94,22 +94,14 @@ def engine_arguments(
     }
     if drafting.is_synchronous:
         ours["async_scheduling"] = False
-    if connector := _connector(settings, device):
-        ours["kv_transfer_config"] = connector
-    return defaults | given | ours
-
-
-def _connector(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
     nixl, tiers = nixl_connector(settings, device), tier_connector(settings)
-    if not (nixl and tiers):
-        return nixl or tiers
-    return {
-        "kv_connector": "MultiConnector",
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        # The first that has any of a prompt loads it, and a lease has all of it.
-        "kv_connector_extra_config": {"connectors": [nixl, tiers]},
-    }
+    if nixl and tiers:  # The first that has any of a prompt loads it, and a lease has all of it.
+        ours["kv_transfer_config"] = connector(
+            "MultiConnector", "kv_both", connectors=[nixl, tiers]
+        )
+    elif nixl or tiers:
+        ours["kv_transfer_config"] = nixl or tiers
+    return defaults | given | ours
 
 
 def set_environment(settings: EngineSettings, device: Device) -> None:
