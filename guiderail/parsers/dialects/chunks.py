@@ -5,6 +5,7 @@ import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypedDict
 
 import msgspec
@@ -50,13 +51,15 @@ class CompletionHead(TypedDict):
     model: str
 
 
+@dataclass
 class ChunkEncoder(Encoder):
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
+    source: Source
+    options: StreamOptions | None = None
 
-    def __init__(self, source: Source, options: StreamOptions | None) -> None:
-        options = options or StreamOptions()
-        self._source = source
+    def __post_init__(self) -> None:
+        options = self.options or StreamOptions()
         self._usage_at_end = bool(options.include_usage)
         self._usage_throughout = bool(options.include_usage and options.continuous_usage_stats)
         self.response_id = self.id_prefix + secrets.token_hex(16)
@@ -64,7 +67,7 @@ class ChunkEncoder(Encoder):
             "id": self.response_id,
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": source.model,
+            "model": self.source.model,
         }
         self._folded: defaultdict[int, FoldedChoice] = defaultdict(FoldedChoice)
 
@@ -93,7 +96,7 @@ class ChunkEncoder(Encoder):
         return data_frame(chunk)
 
     def _usage(self) -> CompletionUsage:
-        usage = self._source.usage
+        usage = self.source.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,

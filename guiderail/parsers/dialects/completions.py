@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 import msgspec
@@ -19,13 +21,7 @@ from guiderail.parsers.dialects.chunks import (
     StreamOptions,
 )
 from guiderail.parsers.dialects.client_json import Json
-from guiderail.parsers.dialects.encoding import (
-    Decoded,
-    FinishDetails,
-    FoldedChoice,
-    Source,
-    finish_details,
-)
+from guiderail.parsers.dialects.encoding import Decoded, FinishDetails, FoldedChoice, finish_details
 from guiderail.parsers.dialects.fields import (
     Neutral,
     invalid,
@@ -127,32 +123,21 @@ def _prompt_contents(prompt: str | list[Any], n: int) -> list[str | tuple[int, .
     return contents
 
 
+@dataclass(kw_only=True)
 class CompletionEncoder(ChunkEncoder):
     id_prefix = "cmpl-"
     chunk_object = "text_completion"
-
-    def __init__(
-        self,
-        source: Source,
-        *,
-        options: StreamOptions | None,
-        echoes: Sequence[str | None],
-        logprobs: bool,
-        token_ids: bool = False,
-        prompt_only: bool = False,
-    ) -> None:
-        """`echoes` has the text that each choice starts with, or None for its prompt's tokens."""
-        super().__init__(source, options)
-        self._echoes = echoes
-        self._logprobs = logprobs
-        self._token_ids = token_ids
-        self._prompt_only = prompt_only
-        self._offsets: Counter[int] = Counter()
+    echoes: Sequence[str | None]
+    """The text that each choice starts with, or None for its prompt's tokens."""
+    logprobs: bool
+    token_ids: bool = False
+    prompt_only: bool = False
+    _offsets: Counter[int] = field(default_factory=Counter, init=False)
 
     def opening(self) -> bytes:
         return b"".join(
             self._chunk(self._choice(index, FoldedChoice(), echo))
-            for index, echo in enumerate(self._echoes)
+            for index, echo in enumerate(self.echoes)
             if echo
         )
 
@@ -167,24 +152,24 @@ class CompletionEncoder(ChunkEncoder):
     def whole(self) -> Completion:
         choices = [
             self._choice(index, self._folded[index], echo or "")
-            for index, echo in enumerate(self._echoes)
+            for index, echo in enumerate(self.echoes)
         ]
         return {**self._head, "choices": choices, "usage": self._usage()}
 
     def _choice(self, index: int, piece: FoldedChoice, echo: str) -> CompletionChoice:
-        if self._prompt_only:
+        if self.prompt_only:
             piece = FoldedChoice(prompt=piece.prompt, finish=piece.finish and Finish("length"))
         unscored, logprobs = list[bytes](), piece.logprobs
-        if piece.prompt and self._echoes[index] is None:
+        if piece.prompt and self.echoes[index] is None:
             echo = b"".join(piece.prompt.spellings).decode(errors="replace")
             unscored, logprobs = [piece.prompt.spellings[0]], [*piece.prompt.logprobs, *logprobs]
         choice: CompletionChoice = {
             "index": index,
             "text": echo + "".join(piece.text),
-            "logprobs": self._logprobs_of(index, unscored, logprobs) if self._logprobs else None,
+            "logprobs": self._logprobs_of(index, unscored, logprobs) if self.logprobs else None,
             "finish_reason": None,
         }
-        if self._token_ids:
+        if self.token_ids:
             choice["token_ids"] = piece.token_ids
             if piece.prompt:
                 choice["prompt_token_ids"] = list(piece.prompt.token_ids)
@@ -199,10 +184,7 @@ class CompletionEncoder(ChunkEncoder):
         """A prompt's first token is `unscored`, as nothing came before it."""
         spellings = (*unscored, *(entry.token for entry in logprobs))
         tokens = [spelling.decode(errors="replace") for spelling in spellings]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
+        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
         nothing = [None] * len(unscored)
         return {
             "tokens": tokens,

@@ -1,21 +1,16 @@
 """A run's events, as chat completion chunks or one chat completion."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NotRequired, TypedDict
 
-from guiderail.parsers.dialects.chunks import (
-    ChunkEncoder,
-    CompletionHead,
-    CompletionUsage,
-    StreamOptions,
-)
+from guiderail.parsers.dialects.chunks import ChunkEncoder, CompletionHead, CompletionUsage
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.custom_input import CustomInput, custom_input
 from guiderail.parsers.dialects.encoding import (
     FinishDetails,
     FoldedCall,
     FoldedChoice,
-    Source,
     TokenLogprob,
     finish_details,
     to_json,
@@ -70,57 +65,41 @@ class ChatLogprobs(TypedDict):
     refusal: list[TokenLogprob]
 
 
-class _OutputIds(TypedDict, total=False):
-    token_ids: list[int]
-
-
-class _PromptIds(TypedDict, total=False):
-    prompt_token_ids: list[int]
-
-
-class ChatChoice(FinishDetails, _OutputIds):
+class ChatChoice(FinishDetails):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
+    token_ids: NotRequired[list[int]]
 
 
-class ChatCompletion(CompletionHead, _PromptIds):
+class ChatCompletion(CompletionHead):
     choices: list[ChatChoice]
     usage: CompletionUsage
+    prompt_token_ids: NotRequired[list[int]]
 
 
+@dataclass(kw_only=True)
 class ChatEncoder(ChunkEncoder):
     id_prefix = "chatcmpl-"
     chunk_object = "chat.completion.chunk"
+    choices: int = 1
+    logprobs: bool = False
+    reasoning: bool = True
+    function_call: bool = False
+    """A call goes out in the form that came before `tool_calls`."""
+    custom_tools: frozenset[str] = frozenset()
+    with_tokens: bool = False
 
-    def __init__(
-        self,
-        source: Source,
-        *,
-        options: StreamOptions | None = None,
-        choices: int = 1,
-        logprobs: bool = False,
-        reasoning: bool = True,
-        function_call: bool = False,
-        custom_tools: frozenset[str] = frozenset(),
-        with_tokens: bool = False,
-    ) -> None:
-        """With `function_call`, a call goes out in the form that came before `tool_calls`."""
-        super().__init__(source, options)
-        self._choices = choices
-        self._logprobs = logprobs
-        self._reasoning = reasoning
-        self._function_call = function_call
-        self._custom_tools = custom_tools
-        self._with_tokens = with_tokens
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._custom_inputs: dict[tuple[int, int], CustomInput] = {}
-        self._moulded = reasoning and not self._usage_throughout
+        self._moulded = self.reasoning and not self._usage_throughout
         self._moulds: dict[tuple[int, type, int], list[bytes]] = {}
 
     def opening(self) -> bytes:
         """With token ids, a choice opens once those of its prompt have come."""
-        indices = () if self._with_tokens else range(self._choices)
+        indices = () if self.with_tokens else range(self.choices)
         return b"".join(self._chunk(_choice(index, _OPENING)) for index in indices)
 
     def step_frames(self, step: Step) -> bytes:
@@ -163,16 +142,12 @@ class ChatEncoder(ChunkEncoder):
         return opening + b"".join(map(self._chunk, choices))
 
     def whole(self) -> ChatCompletion:
-        choices = [self._whole_choice(index, self._folded[index]) for index in range(self._choices)]
-        prompt = self._folded[0].prompt
-        ids = _PromptIds(prompt_token_ids=list(prompt.token_ids)) if prompt else _PromptIds()
-        return {
-            **self._head,
-            "object": "chat.completion",
-            "choices": choices,
-            "usage": self._usage(),
-            **ids,
-        }
+        choices = [self._whole_choice(index, self._folded[index]) for index in range(self.choices)]
+        whole: ChatCompletion = {**self._head, "choices": choices, "usage": self._usage()}  # type: ignore[typeddict-item]
+        whole["object"] = "chat.completion"
+        if prompt := self._folded[0].prompt:
+            whole["prompt_token_ids"] = list(prompt.token_ids)
+        return whole
 
     def _mould(self, index: int, piece: _Piece) -> list[bytes]:
         hollow = (
@@ -187,9 +162,9 @@ class ChatEncoder(ChunkEncoder):
         match event:
             case Text(text):
                 return {"content": text}
-            case Reasoning(text) if self._reasoning:
+            case Reasoning(text) if self.reasoning:
                 return {"reasoning_content": text, "reasoning": text}
-            case CallStart(index, call_id, name) if name in self._custom_tools:
+            case CallStart(index, call_id, name) if name in self.custom_tools:
                 self._custom_inputs[choice, index] = CustomInput()
                 call = {"id": call_id, "type": "custom", "custom": {"name": name, "input": ""}}
                 return {"tool_calls": [{"index": index, **call}]}
@@ -210,18 +185,18 @@ class ChatEncoder(ChunkEncoder):
         return None
 
     def _call_delta(self, function: Json, **call: int | str) -> Json:
-        if self._function_call:
+        if self.function_call:
             return {"function_call": function}
         return {"tool_calls": [{**call, "function": function}]}
 
     def _reason(self, finish: Finish) -> Literal["stop", "length", "tool_calls", "function_call"]:
-        if self._function_call and finish.reason == "tool_calls":
+        if self.function_call and finish.reason == "tool_calls":
             return "function_call"
         return finish.reason
 
     def _whole_call(self, call: FoldedCall) -> ChatToolCall:
         arguments = "".join(call.arguments)
-        if call.name in self._custom_tools:
+        if call.name in self.custom_tools:
             text = custom_input(arguments, complete=call.complete)
             return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
         function = FunctionCall(name=call.name, arguments=arguments)
@@ -232,21 +207,20 @@ class ChatEncoder(ChunkEncoder):
         calls = list(map(self._whole_call, folded.calls.values()))
         content = "".join(folded.text) or None
         message: AssistantMessage = {"role": "assistant", "content": content, "refusal": None}
-        if folded.reasoning and self._reasoning:
+        if folded.reasoning and self.reasoning:
             message["reasoning_content"] = message["reasoning"] = "".join(folded.reasoning)
-        if calls and self._function_call and calls[0]["type"] == "function":
+        if calls and self.function_call and calls[0]["type"] == "function":
             message["function_call"] = calls[0]["function"]
         elif calls:
             message["tool_calls"] = calls
-        ids = _OutputIds(token_ids=folded.token_ids) if self._with_tokens else _OutputIds()
-        return {
+        choice: ChatChoice = {
             "index": index,
             "message": message,
-            "logprobs": _chat_logprobs(folded.logprobs) if self._logprobs else None,
+            "logprobs": _chat_logprobs(folded.logprobs) if self.logprobs else None,
             "finish_reason": self._reason(folded.finish),
-            **finish_details(folded.finish),
-            **ids,
+            **finish_details(folded.finish),  # type: ignore[typeddict-item]
         }
+        return choice | {"token_ids": folded.token_ids} if self.with_tokens else choice
 
 
 def _choice(index: int, delta: Json) -> Json:
