@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import cast
 
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.deployments.ingress.routing.arms import served_name
@@ -19,7 +18,6 @@ from guiderail.grammar_cache.records import Limits
 from guiderail.grammar_cache.store import RedisStore
 from guiderail.grammar_cache.token_table import TokenTable
 from guiderail.parsers.checkpoint.files import CheckpointError
-from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.dialects.chat.decoder import decode_chat
 from guiderail.parsers.dialects.client_json import parse_body
 from guiderail.parsers.dialects.thinking import with_template_defaults
@@ -71,7 +69,7 @@ def _read(
             place = f"{file}:{number}"
             try:
                 generation = decode_chat(parse_body(line)).generation
-                asked = cast(Conversation, generation.prompts[0])
+                (asked,) = generation.prompts
                 for model in _models_behind(generation.model, config):
                     family = family_of(model.source, model.family, model.revision)
                     prompt = with_template_defaults(asked, model.chat_template_kwargs)

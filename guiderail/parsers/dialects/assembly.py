@@ -53,7 +53,7 @@ def turn(
     user: str | None = None,
     prefill_param: str | None = None,
     refusable: bool = True,
-) -> Generation:
+) -> Generation[Conversation]:
     """`prefill_param` is the field which says that the last message is the start of the turn."""
     sampling, stop = settle(options)
     answer = answer_format(options, own_formats or {})

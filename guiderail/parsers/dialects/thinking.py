@@ -199,13 +199,12 @@ def _kept_turns(
 
 
 def _edited_turns(sent: ContextManagement | list[ContextEdit] | None) -> int | None:
-    is_object, turns = isinstance(sent, ContextManagement), None
-    for index, edit in enumerate(
-        (sent.edits if isinstance(sent, ContextManagement) else sent) or ()
-    ):
-        param = f"context_management{'.edits' if is_object else ''}[{index}]"
+    edits, inner = (sent.edits, ".edits") if isinstance(sent, ContextManagement) else (sent, "")
+    turns = None
+    for index, edit in enumerate(edits or ()):
         if not edit.type.startswith("clear_thinking_"):
-            raise unsupported(f"{param}.type", f"the edit {quoted(edit.type)}")
+            param = f"context_management{inner}[{index}].type"
+            raise unsupported(param, f"the edit {quoted(edit.type)}")
         keep = KeptTurns("all") if edit.keep == "all" else edit.keep or KeptTurns("thinking_turns")
         turns = _ALL_TURNS if keep.type == "all" else max(keep.value, 0)
     return turns

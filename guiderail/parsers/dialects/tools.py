@@ -70,14 +70,12 @@ def declared_tool(declaration: Json, param: str) -> Tool:
 
 def function_tool(fields: Json, param: str) -> Tool:
     """From a dialect that has no `function` wrapper. What a model need not see is left out."""
-    deferred = bool(read(fields, _Function, param).defer_loading)
-    function = {
-        key: value
-        for key, value in fields.items()
-        if key in ("name", "description", "parameters", "strict") and value is not None
-    }
-    tool = declared_tool({"type": "function", "function": function}, param)
-    return msgspec.structs.replace(tool, deferred=deferred)
+    function = read(fields, _Function, param)
+    keys = ("name", "description", "parameters", "strict")
+    shown = {key: value for key, value in fields.items() if key in keys and value is not None}
+    declaration = json_text({"type": "function", "function": shown})
+    deferred = bool(function.defer_loading)
+    return Tool(function.name, declaration, bool(function.strict), param, deferred)
 
 
 def custom_tool(fields: Json, param: str) -> Tool:

@@ -112,7 +112,7 @@ class MessagesRequest(TurnOptions, kw_only=True):
 _Blocks = list[tuple[str, ContentBlock]]
 
 
-def decode_messages(body: Json) -> Decoded:
+def decode_messages(body: Json) -> Decoded[Conversation]:
     count_messages(body, "messages")
     request = read_body(body, MessagesRequest, UNSUPPORTED)
     one_choice_only(request)
@@ -146,10 +146,7 @@ def decode_messages(body: Json) -> Decoded:
 def decode_message_to_answer(body: Json) -> Decoded:
     """Unlike a count of tokens, this cannot end on calls that have no results."""
     decoded = decode_messages(body)
-    (conversation,) = decoded.generation.prompts
-    if isinstance(conversation, Conversation) and any(
-        end.tool_calls for end in conversation.messages[-1:]
-    ):
+    if decoded.generation.prompts[0].messages[-1].tool_calls:
         param = f"messages[{len(body['messages']) - 1}]"
         raise unsupported(param, "continuing a message that has tool calls")
     return decoded

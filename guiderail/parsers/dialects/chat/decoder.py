@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from guiderail.parsers.conversation import Message, Role, Tool, ToolCall
+from guiderail.parsers.conversation import Conversation, Message, Role, Tool, ToolCall
 from guiderail.parsers.dialects.assembly import UNSUPPORTED as UNSUPPORTED_IN_TURN
 from guiderail.parsers.dialects.assembly import count_messages, turn
 from guiderail.parsers.dialects.chat.encoder import ChatEncoder
@@ -145,7 +145,7 @@ class _ToolChoice(msgspec.Struct):
         return required(first_set(name, self.name), f"{param}.function.name")
 
 
-def decode_chat(body: Json) -> Decoded:
+def decode_chat(body: Json) -> Decoded[Conversation]:
     count_messages(body, "messages")
     request = read_body(body, ChatRequest, UNSUPPORTED)
     tools = _Tools([] if request.web_search_options is None else ["tool:web_search"])
