@@ -3,6 +3,7 @@
 import hashlib
 import io
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -97,14 +98,25 @@ def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
     stays as it was sent.
     """
     ordered: list[Message] = []
-    calls = _EarlierCalls()
+    names: list[str] = []
+    # Providers reuse ids: the latest turn's count, and its results take equal ones in turn.
+    places: dict[str | None, deque[int]] = {}
+
+    def place_of(result: Message) -> int:
+        left = places[result.tool_call_id]
+        return left.popleft() if len(left) > 1 else left[0]
+
     for role, group in groupby(_whole_turns(messages), key=lambda message: message.role):
-        if role == "tool":
-            ordered += calls.paired(list(group))
-            continue
-        for message in group:
-            calls.add(message)
-            ordered.append(message)
+        run = list(group)
+        if role == "tool" and all(result.tool_call_id in places for result in run):
+            placed = sorted(zip(map(place_of, run), run, strict=True), key=lambda pair: pair[0])
+            run = [replace(result, name=names[place]) for place, result in placed]
+        for message in run:
+            places |= {call.id: deque() for call in message.tool_calls}
+            for call in message.tool_calls:
+                places[call.id].append(len(names))
+                names.append(call.name)
+        ordered += run
     return ordered
 
 
@@ -127,28 +139,3 @@ def _whole_turns(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _is_part_of_turn(message: Message) -> bool:
     return bool(message.tool_calls or (message.reasoning and not any(message.content)))
-
-
-class _EarlierCalls:
-    """Providers reuse ids: the latest turn's count, and its results take equal ones in turn."""
-
-    def __init__(self) -> None:
-        self._names: list[str] = []
-        self._positions: dict[str | None, list[int]] = {}
-
-    def add(self, message: Message) -> None:
-        positions: dict[str | None, list[int]] = {}
-        for position, call in reversed(list(enumerate(message.tool_calls, len(self._names)))):
-            positions.setdefault(call.id, []).append(position)
-        self._positions |= positions
-        self._names += (call.name for call in message.tool_calls)
-
-    def paired(self, results: list[Message]) -> list[Message]:
-        if any(result.tool_call_id not in self._positions for result in results):
-            return results
-        placed = []
-        for result in results:
-            candidates = self._positions[result.tool_call_id]
-            placed.append((candidates.pop() if len(candidates) > 1 else candidates[0], result))
-        placed.sort(key=lambda pair: pair[0])
-        return [replace(result, name=self._names[position]) for position, result in placed]

@@ -10,13 +10,10 @@ class PlainParser(TokenParser):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
-        self._on_text = self._write
-
-    def _write(self, text: str) -> None:
-        self._events.append(Text(text))
+        self._on_text = self._on_marker
 
     def _on_marker(self, marker: str) -> None:
-        self._write(marker)
+        self._events.append(Text(marker))
 
     def _on_end(self, *, cut: bool) -> None:
         """Nothing is ever held back."""

@@ -7,11 +7,7 @@ from guiderail.parsers.glm47.family import Glm47
 from guiderail.parsers.kimi_k3.family import KimiK3
 
 # Detection takes the first whose markers are all there, so the least particular comes last.
-FAMILIES: dict[str, type[Family]] = {
-    Glm47.name: Glm47,
-    KimiK3.name: KimiK3,
-    ChatML.name: ChatML,
-}
+FAMILIES: dict[str, type[Family]] = {family.name: family for family in (Glm47, KimiK3, ChatML)}
 
 
 def load_family(source: str, name: str | None = None, revision: str | None = None) -> Family:

@@ -3,8 +3,7 @@
 import json
 from itertools import groupby
 
-from guiderail.errors import RequestError
-from guiderail.parsers.checkpoint.chat_template import ChatTemplate, Json
+from guiderail.parsers.checkpoint.chat_template import SAMPLE_TOOL, ChatTemplate, Json
 
 _TOOLS = """\
 You can call these tools, each described by a line of JSON:
@@ -20,18 +19,12 @@ Its result comes back in <tool_response></tool_response> tags."""
 def writes_tools(template: ChatTemplate) -> bool:
     """Whether it shows declarations and results, and calls as the grammar has them."""
     call = {"type": "function", "function": {"name": "called_tool", "arguments": {}}}
-    declaration = {"name": "declared_tool", "description": "", "parameters": {"properties": {}}}
-    try:
-        rendered = template.probe(
-            tools=[{"type": "function", "function": declaration}],
-            messages=[
-                {"role": "user", "content": "Hi"},
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-                {"role": "tool", "content": "tool_result"},
-            ],
-        )
-    except RequestError:
-        return False
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "tool_result"},
+    ]
+    rendered = template.shown(tools=[SAMPLE_TOOL], messages=messages)
     expected = ("declared_tool", template.markup("<tool_call>"), '"called_tool"', "tool_result")
     return all(text in rendered for text in expected)
 

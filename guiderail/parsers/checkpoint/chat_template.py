@@ -26,6 +26,10 @@ from guiderail.parsers.history import (
 from guiderail.parsers.model_json import parse_json
 
 Json = dict[str, Any]
+SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "declared_tool", "description": "", "parameters": {"properties": {}}},
+}
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _TEXT_METHODS = frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith"))
 _GREETING = [{"role": "user", "content": "Hi"}]
@@ -90,8 +94,9 @@ class ChatTemplate:
             )
         self._always_thinks = self._knows_reasoning and self.ends_in_reasoning(direct)
         self._can_think = self._knows_reasoning and (self._always_thinks or thinking != direct)
-        self._efforts = self._own_efforts() if "reasoning_effort" in source else []
-        self._later_system_role = "system" if self._shows_later_system_message() else "user"
+        self._efforts = [*filter(self._writes_out, EFFORTS)] if "reasoning_effort" in source else []
+        later = self.shown(messages=[*_GREETING, {"role": "system", "content": "later_text"}])
+        self._later_system_role = "system" if "later_text" in later else "user"
         self._round_system_text = self._frame_of_tools()
 
     def markup(self, text: str) -> str:
@@ -110,6 +115,13 @@ class ChatTemplate:
     def probe(self, **variables: Any) -> str:
         """A sample rendering, to learn what the template can do."""
         return self._render({"messages": _GREETING, **variables})
+
+    def shown(self, **variables: Any) -> str:
+        """As `probe`, but a template that refuses the sample shows nothing."""
+        try:
+            return self.probe(**variables)
+        except RequestError:
+            return ""
 
     def messages(self, conversation: Conversation) -> list[Json]:
         """A tool that comes later is declared in its place, so that the top stays as it was."""
@@ -188,12 +200,8 @@ class ChatTemplate:
 
     def _frame_of_tools(self) -> tuple[str, str] | None:
         """What stands before and after a system message, if tools are declared as one."""
-        tool = {"name": "declared_tool", "description": "", "parameters": {"properties": {}}}
-        try:
-            spoken = self.probe(messages=[{"role": "system", "content": "system_text"}, *_GREETING])
-            declared = self.probe(tools=[{"type": "function", "function": tool}])
-        except RequestError:
-            return None
+        spoken = self.shown(messages=[{"role": "system", "content": "system_text"}, *_GREETING])
+        declared = self.shown(tools=[SAMPLE_TOOL])
         before, _, after = spoken.partition("system_text")
         text = declared.removeprefix(before).removesuffix(after)
         is_framed = after and declared == before + text + after
@@ -204,24 +212,8 @@ class ChatTemplate:
         before, after = self._round_system_text
         return self.probe(tools=tools).removeprefix(before).removesuffix(after)
 
-    def _shows_later_system_message(self) -> bool:
-        try:
-            later = {"role": "system", "content": "later_system_message"}
-            return later["content"] in self.probe(messages=[*_GREETING, later])
-        except RequestError:
-            return False
-
-    def _own_efforts(self) -> list[str]:
-        """The levels that the template writes out when it is given them."""
-        levels = []
-        for level in EFFORTS:
-            try:
-                words = re.findall("[a-z]+", self.probe(reasoning_effort=level).lower())
-            except RequestError:
-                continue
-            if level in words:
-                levels.append(level)
-        return levels
+    def _writes_out(self, effort: str) -> bool:
+        return effort in re.findall("[a-z]+", self.shown(reasoning_effort=effort).lower())
 
     def _message(self, message: Message) -> Json:
         content, reasoning = text_of(message), message.reasoning
