@@ -226,21 +226,15 @@ def _tenant_faults(config: Config, named: dict[str, str]) -> Iterator[tuple[Key,
                 yield ("tenants", name, "models"), f"`{model}` is an alias; list `{named[model]}`"
 
 
-def _variable_faults(key: Key, variables: dict[str, str]) -> Iterator[tuple[Key, str]]:
+def _variable_faults(parent: Key, variables: dict[str, str]) -> Iterator[tuple[Key, str]]:
     for name, value in variables.items():
-        if fault := _variable_fault(name, value):
-            # `NAME=value`, as a shell has it, reads as one name.
-            yield (*key, *([name] if "=" not in name else [])), fault
-
-
-def _variable_fault(name: str, value: str) -> str | None:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
-        return "write NAME: value, with only letters, digits and _ in the name"
-    if _SECRET_NAME.search(name) or re.search(r"://[^/]*:[^/]*@", value):
-        return "would show in Ray's dashboard and logs; set it on the nodes instead"
-    if name.startswith("GUIDERAIL_") or name in _SET_FOR_EACH_WORKER:
-        return "cannot be set here: each node or worker has its own"
-    return None
+        key = parent if "=" in name else (*parent, name)  # `NAME=value` reads as one name.
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+            yield key, "write NAME: value, with only letters, digits and _ in the name"
+        elif _SECRET_NAME.search(name) or re.search(r"://[^/]*:[^/]*@", value):
+            yield key, "would show in Ray's dashboard and logs; set it on the nodes instead"
+        elif name.startswith("GUIDERAIL_") or name in _SET_FOR_EACH_WORKER:
+            yield key, "cannot be set here: each node or worker has its own"
 
 
 def _paths(values: Any, file: Path) -> Iterator[tuple[Key, Any, str]]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from redis import RedisError
 from redis.asyncio import Redis
@@ -28,28 +29,22 @@ class RedisWatch:
             if url and url not in clients:
                 check_redis_url(url, name)
                 clients[url] = self._clients.get(url) or Redis.from_url(url)
-                if (mode := await _mode(clients[url])) in ("cluster", "sentinel"):
+                info = await _answer(clients[url].info("server")) or {}
+                mode = info.get("redis_mode") or info.get("server_mode")  # the second is Valkey's
+                if mode in ("cluster", "sentinel"):
                     raise ValueError(f"{name} names a Redis {mode.title()}. Give it one server.")
         self._clients = clients
         self._watcher = self._watcher or asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
         while True:
-            self.is_down = not all(await asyncio.gather(*map(_answers, self._clients.values())))
+            pings = (_answer(client.ping()) for client in self._clients.values())
+            self.is_down = not all(await asyncio.gather(*pings))
             self._show(float(self.is_down))
             await asyncio.sleep(_PERIOD_S)
 
 
-async def _mode(client: Redis) -> str | None:
+async def _answer(call: Any) -> Any:
     with suppress(RedisError, OSError):
-        async with asyncio.timeout(_WAIT_S):
-            info = await client.info("server")
-            return str(info.get("redis_mode") or info.get("server_mode"))  # the second is Valkey's
+        return await asyncio.wait_for(call, _WAIT_S)
     return None
-
-
-async def _answers(client: Redis) -> bool:
-    with suppress(RedisError, OSError):
-        async with asyncio.timeout(_WAIT_S):
-            return bool(await client.ping())
-    return False
