@@ -38,6 +38,7 @@ test: lint test-tools model
 	.venv/bin/pytest $(ARGS)
 
 test-all: lint test-tools model
+	@scripts/install-tool kubernetes
 	$(call on_gpu_path,0.35) $(GPU_PATH_TESTS) -m "slow or not slow"
 	$(call on_gpu_path,0.32) $(GPU_PATH_TESTS) -m "slow or not slow"
 	.venv/bin/pytest -m "slow or not slow" $(ARGS)
@@ -69,10 +70,10 @@ constraints: $(UV)
 
 # After a change to a config or to the way that it is rendered.
 overlays: $(INSTALLED)
-	for overlay in k8s/overlays/*; do \
-		.venv/bin/guiderail render --as rayservice configs/$${overlay##*/}.yaml \
-			> $$overlay/rayservice.yaml || exit; \
-	done
+	for overlay in k8s/overlays/*; do for part in rayservice budgets; do \
+		.venv/bin/guiderail render --as $$part configs/$${overlay##*/}.yaml \
+			> $$overlay/$$part.yaml || exit; \
+	done; done
 
 $(UV):
 	@PYTHON=$(PYTHON) scripts/install-tool uv

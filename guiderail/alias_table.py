@@ -26,7 +26,7 @@ MOVED = {
     ),
     "cluster.private_redis": "cluster.local.private_redis",
     "cluster.processes": "cluster.local.processes",
-    "cluster.ray_service": "cluster.manifests.ray_service",
+    "cluster.ray_service": "cluster.manifests.kubernetes.ray_service",
     "cluster.render": "cluster.commands.render",
     "cluster.replay": "cluster.commands.replay",
     "cluster.rollout": "cluster.client.rollout",

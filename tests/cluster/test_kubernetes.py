@@ -1,24 +1,29 @@
 """The overlays, built by kustomize. No Kubernetes cluster is involved."""
 
-import functools
-import gzip
-import shutil
 import subprocess
-from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
 from ray.serve.schema import DeploymentSchema, ServeDeploySchema
 
-from guiderail.cluster.commands.render import render_config
+from guiderail.cluster.commands.render import render_budgets, render_config
+from guiderail.cluster.errors import ClusterError
+from guiderail.cluster.manifests.kubernetes.names import GROUP_LABEL
 from guiderail.cluster.manifests.serve_config import ROLE_LABEL, SERVE_ENVIRONMENT
 from tests.support.cluster import write_config
-from tests.support.shared import shared_path
-
-ROOT = Path(__file__).parents[2]
-OVERLAYS = ["cpu-trial", "glm-4.7", "glm-4.7-prefill", "glm-and-k3", "kimi-k3-multi-node"]
-each_overlay = pytest.mark.parametrize("overlay", OVERLAYS)
+from tests.support.overlays import (
+    OVERLAYS,
+    ROOT,
+    built,
+    cluster_spec,
+    crd,
+    each_overlay,
+    kustomized,
+    objects,
+    ray_service,
+    worker_groups,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -26,28 +31,8 @@ def no_hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
-@functools.cache
-def built(overlay):
-    kustomize = shutil.which("kustomize") or shutil.which("kustomize", path=ROOT / ".tools/bin")
-    assert kustomize, "kustomize is missing; `make test-tools` installs it"
-    text = subprocess.check_output([kustomize, "build", ROOT / "k8s/overlays" / overlay])
-    return list(yaml.load_all(text, yaml.CSafeLoader))
-
-
-def objects(overlay, kind):
-    return {item["metadata"]["name"]: item for item in built(overlay) if item["kind"] == kind}
-
-
-def ray_service(overlay):
-    return objects(overlay, "RayService")["guiderail"]
-
-
-def worker_groups(overlay):
-    return ray_service(overlay)["spec"]["rayClusterConfig"]["workerGroupSpecs"]
-
-
 def ray_pods(overlay):
-    head = ray_service(overlay)["spec"]["rayClusterConfig"]["headGroupSpec"]
+    head = cluster_spec(overlay)["headGroupSpec"]
     return [group["template"] for group in [head, *worker_groups(overlay)]]
 
 
@@ -77,8 +62,7 @@ def closed(schema):
 
 @pytest.fixture(scope="module")
 def kuberay_schema():
-    text = gzip.decompress(shared_path("specs/ray.io_rayservices.yaml.gz").read_bytes())
-    versions = yaml.load(text, yaml.CSafeLoader)["spec"]["versions"]
+    versions = crd("rayservices")["spec"]["versions"]
     return closed(next(v for v in versions if v["name"] == "v1")["schema"]["openAPIV3Schema"])
 
 
@@ -88,8 +72,9 @@ def test_every_overlay_is_tested():
 
 @each_overlay
 def test_the_overlay_is_what_its_config_renders(overlay):
-    rendered = render_config(ROOT / "configs" / f"{overlay}.yaml", as_ray_service=True)
-    kept = (ROOT / "k8s/overlays" / overlay / "rayservice.yaml").read_text()
+    config, folder = ROOT / "configs" / f"{overlay}.yaml", ROOT / "k8s/overlays" / overlay
+    kept = [(folder / name).read_text() for name in ("rayservice.yaml", "budgets.yaml")]
+    rendered = [render_config(config, as_ray_service=True), render_budgets(config)]
     assert kept == rendered, "run `make overlays`"
 
 
@@ -119,8 +104,10 @@ def test_everything_that_it_names_exists(overlay):
     secrets = {s["metadata"]["name"]: s["stringData"] for s in yaml.safe_load_all(output)}
     for reference in values_of("secretKeyRef", built(overlay)):
         assert reference.get("optional") or reference["key"] in secrets[reference["name"]]
-    cluster = ray_service(overlay)["spec"]["rayClusterConfig"]
+    cluster = cluster_spec(overlay)
     assert "auth_token" in secrets[cluster["authOptions"]["secretName"]]
+    [scraped_with] = values_of("credentials", kustomized("monitoring"))
+    assert scraped_with == {"name": cluster["authOptions"]["secretName"], "key": "auth_token"}
     assert set(values_of("claimName", cluster)) == set(objects(overlay, "PersistentVolumeClaim"))
 
     gcs_redis = cluster["gcsFaultToleranceOptions"]["redisAddress"].partition(":")[0]
@@ -135,10 +122,13 @@ def test_every_ray_pod_is_set_up_alike(overlay):
     [selected] = objects(overlay, "NetworkPolicy")["guiderail-ray"]["spec"]["podSelector"][
         "matchExpressions"
     ]
+    [monitor] = (one["spec"] for one in kustomized("monitoring"))
+    assert monitor["selector"] == {"matchExpressions": [selected]}
     for pod in ray_pods(overlay):
         [container] = pod["spec"]["containers"]
         environment = {entry["name"]: entry.get("value") for entry in container["env"]}
         assert SERVE_ENVIRONMENT.items() <= environment.items()
+        assert monitor["podMetricsEndpoints"][0]["port"] in values_of("name", container["ports"])
         assert container["image"].startswith("registry.example.com/guiderail:")
         has_tiers = "prefill" in overlay and pod["metadata"]["labels"][ROLE_LABEL] == "engine"
         assert list(values_of("mountPath", container)) == [
@@ -155,7 +145,16 @@ def test_a_stream_outlasts_no_pod(overlay):
     assert ray_service(overlay)["spec"]["rayClusterDeletionDelaySeconds"] >= longest
     for pod in ray_pods(overlay)[1:]:
         assert pod["spec"]["terminationGracePeriodSeconds"] > longest
-        assert pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"] == "/live"
+
+
+@each_overlay
+def test_clients_enter_only_through_front_pods_whose_proxy_is_not_draining(overlay):
+    [port] = ray_service(overlay)["spec"]["serveService"]["spec"]["ports"]
+    for pod in ray_pods(overlay)[1:]:
+        [container] = pod["spec"]["containers"]
+        is_front = pod["metadata"]["labels"][ROLE_LABEL] == "front"
+        assert (port["targetPort"] in values_of("name", container["ports"])) == is_front
+        assert (container["readinessProbe"]["httpGet"]["path"] == "/-/healthz") == is_front
 
 
 @pytest.mark.parametrize(
@@ -174,9 +173,10 @@ def test_a_gpu_group_holds_exactly_its_models_replicas(overlay, shapes):
         [limits] = values_of("limits", group)
         assert (group["numOfHosts"], limits["nvidia.com/gpu"]) == (hosts, gpus)
         assert sum(bundle["GPU"] for bundle in engine["placement_group_bundles"]) == hosts * gpus
-        assert group["maxReplicas"] == engine["autoscaling_config"]["max_replicas"]
-        for selector in engine.get("placement_group_bundle_label_selector", []):
-            assert selector.items() <= group["labels"].items()
+        selectors = engine["placement_group_bundle_label_selector"]
+        assert len(selectors) == len(engine["placement_group_bundles"])
+        for selector in selectors:
+            assert [one for one in groups if selector.items() <= one["labels"].items()] == [group]
 
 
 def rendered_with(tmp_path, **settings):
@@ -208,11 +208,97 @@ def test_only_the_pods_of_a_model_with_rdma_get_its_device_and_may_lock_memory(
         ({"tensor_parallel": 2, "data_parallel": 2, "expert_parallel": True}, 1, 4),
         ({"tensor_parallel": 4, "engine": {"prefill_context_parallel_size": 2}}, 1, 8),
         ({"tensor_parallel": 8, "gpus_per_node": 4}, 2, 4),
+        ({"tensor_parallel": 4, "pipeline_parallel": 3}, 3, 4),
     ],
 )
 def test_pods_hold_every_worker_and_the_replica_gets_its_variables(tmp_path, settings, hosts, gpus):
-    _, group, engine = rendered_with(tmp_path, pipeline_parallel=1, **settings)
+    _, group, engine = rendered_with(tmp_path, **{"pipeline_parallel": 1} | settings)
     [limits] = values_of("limits", group)
     assert (group["numOfHosts"], limits["nvidia.com/gpu"]) == (hosts, gpus)
     assert sum(bundle["GPU"] for bundle in engine["placement_group_bundles"]) == hosts * gpus
     assert engine["ray_actor_options"]["runtime_env"]["env_vars"]["NCCL_CUMEM_ENABLE"] == "1"
+
+
+def config_of(tmp_path, **models):
+    big = {"source": "org/model", "family": "glm47", "tensor_parallel": 4}
+    models = {name: big | changes for name, changes in models.items()}
+    return write_config(tmp_path, {"models": models})
+
+
+@pytest.fixture
+def render_next(tmp_path):
+    """Each call renders a config after the last, and gives the cluster's spec."""
+    last = tmp_path / "rayservice.yaml"
+
+    def render_next(**models):
+        previous = last if last.exists() else None
+        config = config_of(tmp_path, **models)
+        last.write_text(render_config(config, as_ray_service=True, previous=previous))
+        return yaml.safe_load(last.read_text())["spec"]["rayClusterConfig"]
+
+    return render_next
+
+
+def test_replica_bounds_are_serves_alone(render_next, capsys):
+    """KubeRay would ignore a change of a group's bounds."""
+    small = render_next(a={"replicas": {"min": 2, "max": 2}})
+    assert render_next(a={"replicas": {"min": 0, "max": 500}}) == small
+    front, engines = small["workerGroupSpecs"]
+    assert engines["minReplicas"] == 0
+    assert min(front["maxReplicas"], engines["maxReplicas"]) > 500
+    assert "second cluster" not in capsys.readouterr().err
+
+
+def test_models_come_and_go_with_groups_added_only_at_the_end(render_next, capsys):
+    first = render_next(a={}, b={})
+    assert render_next(b={}) == first
+    grown = render_next(c={}, b={})
+    *kept, added = grown["workerGroupSpecs"]
+    assert grown | {"workerGroupSpecs": kept} == first
+    assert added["groupName"] == "gpu-c"
+    assert render_next(c={}, a={}) == grown
+    assert "second cluster" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"tensor_parallel": 8}, "worker group gpu-b"),
+        ({"drain_timeout_s": 9999}, "worker group front, worker group gpu-b"),
+    ],
+)
+def test_a_second_cluster_is_announced_and_has_no_retired_group(render_next, capsys, change, named):
+    render_next(a={}, b={})
+    assert list(values_of("groupName", render_next(b=change))) == ["front", "gpu-b"]
+    assert f"needs GPUs of its own, for a change to: {named}\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        (None, "No such file"),
+        ("", "is empty"),
+        *((text, "is not a RayService") for text in ("models: {}", "[", "a\n---\nb", "spec: 1")),
+    ],
+)
+def test_a_previous_file_that_is_no_ray_service_is_refused(tmp_path, text, fault):
+    if text is not None:
+        (tmp_path / "last").write_text(text)
+    with pytest.raises(ClusterError, match=f"--previous: .*last.* {fault}"):
+        render_config(config_of(tmp_path, a={}), as_ray_service=True, previous=tmp_path / "last")
+
+
+def test_a_budget_never_holds_every_pod_that_the_least_replicas_need(tmp_path):
+    config = config_of(
+        tmp_path,
+        asleep={"replicas": {"min": 0}},
+        single={"replicas": {"min": 1, "max": 4}},
+        wide={"replicas": {"min": 3}, "gpus_per_node": 2},
+    )
+    budgets = [one["spec"] for one in yaml.safe_load(render_budgets(config))["items"]]
+    assert [(one["selector"]["matchLabels"], one["minAvailable"]) for one in budgets] == [
+        ({ROLE_LABEL: "front"}, 0),
+        ({GROUP_LABEL: "gpu-asleep"}, 0),
+        ({GROUP_LABEL: "gpu-single"}, 0),
+        ({GROUP_LABEL: "gpu-wide"}, 5),
+    ]

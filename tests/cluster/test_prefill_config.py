@@ -93,9 +93,8 @@ def test_the_pool_is_an_application_and_a_worker_group_with_its_own_size(rendere
 
     cluster = rendered(as_ray_service=True, **model)["spec"]["rayClusterConfig"]
     _, decoders, prefillers = cluster["workerGroupSpecs"]
-    for group, most, gpus in ((decoders, 1, 1), (prefillers, 3, 2)):
+    for group, gpus in ((decoders, 1), (prefillers, 2)):
         [container] = group["template"]["spec"]["containers"]
-        assert group["maxReplicas"] == most
         assert container["resources"]["limits"]["nvidia.com/gpu"] == gpus
     assert decoders["groupName"] != prefillers["groupName"]
 

@@ -1,19 +1,16 @@
 """A head and two engine nodes. All are on this machine's loopback, so no network is tested."""
 
 import json
-import sys
-from contextlib import contextmanager, suppress
-from subprocess import PIPE
 
 import jsonschema
 import psutil
 import pytest
 
 from guiderail.cluster.local.ports import free_ports
-from guiderail.cluster.loopback import LOOPBACK
 from guiderail.cluster.manifests.serve_config import ROLE_LABEL
 from tests.support.checkpoints import tiny_glm
 from tests.support.cluster import running_cluster
+from tests.support.nodes import cut_power, joined_node
 from tests.support.traffic import (
     Stream,
     answer,
@@ -28,16 +25,6 @@ from tests.support.traffic import (
 pytestmark = pytest.mark.slow
 
 ROWS = numbered_list(120)
-# As `ray.cluster_utils` adds a node. `ray start` joins no cluster that is kept to loopback.
-NODE = """
-import json, sys
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-
-node = Node(RayParams(**json.loads(sys.argv[1])), head=False)
-print("joined", flush=True)
-sys.stdin.read()
-"""
 
 
 def config(**settings):
@@ -45,38 +32,9 @@ def config(**settings):
     return {"models": {"tiny": model | {"replicas": {"min": 2}} | settings}}
 
 
-@contextmanager
 def engine_node(cluster, ports):
-    """It has room for one replica, and the head's environment, which keeps it on loopback."""
-    [head] = [p for p in cluster.processes() if "guiderail.cluster.local.node" in p.cmdline()]
-    own_ports = ("RAY_SERVE_WORKER_PROXY_HTTP_PORT", "RAY_SERVE_HAPROXY_METRICS_PORT")
-    own = {name: str(next(ports)) for name in own_ports}
-    options = {
-        "gcs_address": cluster.local.ray_address,
-        "node_ip_address": LOOPBACK,
-        "num_cpus": 1,
-        "resources": {"TPU": 0},  # or Ray may ask the cloud's metadata service
-        "labels": {ROLE_LABEL: "engine"},
-        "object_store_memory": 100 << 20,
-        "dashboard_agent_listen_port": next(ports),
-        "include_log_monitor": False,
-    }
-    command = [sys.executable, "-c", NODE, json.dumps(options)]
-    node = psutil.Popen(command, env=head.environ() | own, stdin=PIPE, stdout=PIPE)
-    try:
-        # Two that start at once choose the same names for their sockets.
-        assert b"joined\n" in node.stdout
-        yield node
-    finally:
-        cut_power(node)
-
-
-def cut_power(node):
-    processes = [node, *node.children(recursive=True)] if node.poll() is None else []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    node.wait()
+    """It has room for one replica."""
+    return joined_node(cluster, ports, num_cpus=1, labels={ROLE_LABEL: "engine"})
 
 
 @pytest.fixture(scope="module")

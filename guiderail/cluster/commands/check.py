@@ -9,7 +9,7 @@ from guiderail.cluster.client.dashboard import Dashboard
 from guiderail.cluster.client.weights import fetch_weights
 from guiderail.cluster.config.cluster_config import load_config, report
 from guiderail.cluster.errors import ClusterError
-from guiderail.cluster.manifests.ray_service import kubernetes_faults
+from guiderail.cluster.manifests.kubernetes.faults import kubernetes_faults
 from guiderail.cluster.manifests.serve_config import Site
 
 

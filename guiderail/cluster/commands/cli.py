@@ -41,6 +41,7 @@ class Agent(StrEnum):
 class Target(StrEnum):
     SERVE = "serve"
     RAYSERVICE = "rayservice"
+    BUDGETS = "budgets"
 
 
 def _print_versions(asked: bool) -> None:
@@ -87,7 +88,7 @@ def check(
     from guiderail.cluster.commands.render import render_config
 
     if target:
-        render_config(config, as_ray_service=target is Target.RAYSERVICE)
+        render_config(config, as_ray_service=target is not Target.SERVE)
         print("No faults.")
     else:
         has_cluster = address or find_local_cluster()
@@ -146,11 +147,21 @@ def connect_agent(
 def render(
     config: ConfigPath,
     target: Annotated[Target, typer.Option("--as", help="What to write.")] = Target.SERVE,
+    previous: Annotated[
+        Path | None,
+        typer.Option(help="The RayService last applied. Keeps its cluster, or says why it cannot."),
+    ] = None,
 ) -> None:
-    """Write the Ray Serve config, or the KubeRay RayService, for a config."""
-    from guiderail.cluster.commands.render import render_config
+    """Write a config's Ray Serve config, its KubeRay RayService, or its disruption budgets."""
+    from guiderail.cluster.commands.render import render_budgets, render_config
 
-    sys.stdout.write(render_config(config, as_ray_service=target is Target.RAYSERVICE))
+    as_ray_service = target is Target.RAYSERVICE
+    if previous and not as_ray_service:
+        raise ClusterError("--previous goes with --as rayservice")
+    if target is Target.BUDGETS:
+        sys.stdout.write(render_budgets(config))
+    else:
+        sys.stdout.write(render_config(config, as_ray_service=as_ray_service, previous=previous))
 
 
 @app.command()

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+from guiderail.cluster.manifests.kubernetes.names import GROUP_LABEL, POD_GROUP_LABEL
+
 
 def adjust_controller() -> None:
     stop_unplaced_replicas_at_once()
     drain_the_replicas_that_hold_least()
     start_our_proxies()
+    place_a_replica_in_one_pod_group()
+    drain_whole_pod_groups()
 
 
 def start_our_proxies() -> None:
@@ -55,3 +59,48 @@ def drain_the_replicas_that_hold_least() -> None:
         return upscale, downscale if downscale and downscale.num_to_stop else None
 
     DeploymentState.scale_deployment_replicas = scale_replicas
+
+
+def place_a_replica_in_one_pod_group() -> None:
+    """KubeRay deletes a group whole, so with a replica in two, one lost pod would stop two.
+
+    Ray can hold a placement group to nodes that share a label, but Serve has no option for it.
+    """
+    from ray.serve._private import default_impl
+    from ray.util import placement_group
+
+    create = default_impl._default_create_placement_group
+
+    def create_placement_group(request: Any) -> Any:
+        selectors = request.bundle_label_selector or []
+        if len(selectors) < 2 or GROUP_LABEL not in selectors[0]:
+            return create(request)
+        return placement_group(
+            request.bundles,
+            name=request.name,
+            lifetime="detached",
+            bundle_label_selector=selectors,
+            topology_strategy={POD_GROUP_LABEL: "STRICT_PACK"},
+        )
+
+    default_impl._default_create_placement_group = create_placement_group
+
+
+def drain_whole_pod_groups() -> None:
+    """Serve moves a replica when its actor's node drains, and overlooks those of its workers."""
+    from ray.serve._private.cluster_node_info_cache import ClusterNodeInfoCache
+
+    get_draining_nodes = ClusterNodeInfoCache.get_draining_nodes
+
+    def with_their_groups(nodes: Any) -> dict[str, int]:
+        def group_of(node: str) -> str:
+            return str(nodes.get_node_labels(node).get(POD_GROUP_LABEL) or node)
+
+        if not (deadlines := get_draining_nodes(nodes)):
+            return {}
+        latest_first = sorted(deadlines, key=deadlines.__getitem__, reverse=True)
+        earliest = {group_of(node): deadlines[node] for node in latest_first}
+        groups = {node: group_of(node) for node in nodes.get_alive_node_ids()}
+        return {node: earliest[group] for node, group in groups.items() if group in earliest}
+
+    ClusterNodeInfoCache.get_draining_nodes = with_their_groups

@@ -12,6 +12,10 @@ TEMPLATE_CHANGES = {
     r" *option splice-request\n": "",
     # Connections that never finish their headers would use up all that there are.
     r"option abortonclose\n": rf"\g<0>    timeout http-request {limits.HEADERS_S}s\n",
+    # A client that kept its connection could hold a draining proxy, and so its node, for ever.
+    r"\ndefaults\n": (
+        r"\g<0>    {% if not config.pass_health_checks %}option httpclose{% endif %}\n"
+    ),
     # The ingress takes every path, so no match means that a new proxy has not heard of it yet.
     r"return status 404 .*": (
         'return status 503 content-type text/plain string "Starting" hdr retry-after 1'

@@ -1,10 +1,11 @@
 # A small model on CPUs, for a cluster of one node.
-# rayservice.yaml is rendered from configs/cpu-trial.yaml by `make overlays`; patch it here.
+# `make overlays` renders the other files from configs/cpu-trial.yaml; patch them here.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: guiderail
 resources:
   - ../../base
+  - budgets.yaml
   - rayservice.yaml
 images:
   - name: guiderail

@@ -4,6 +4,12 @@ metadata:
   name: guiderail
 spec:
   excludeHeadPodFromServeSvc: true
+  serveService:
+    spec:
+      ports:
+      - name: serve
+        port: 8000
+        targetPort: serve
   upgradeStrategy:
     type: NewCluster
   rayClusterDeletionDelaySeconds: 1800
@@ -43,6 +49,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
       - name: Preprocessor
         user_config:
           models:
@@ -73,6 +80,7 @@ spec:
           enable_access_log: false
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.PreprocessorRouter
+        max_replicas_per_node: 1
       - name: GrammarService
         user_config:
           models:
@@ -99,6 +107,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
     - name: model-smollm2
       route_prefix: null
       import_path: guiderail.cluster.manifests.applications:engine_pool
@@ -154,6 +163,11 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 300
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop:
+          - ALL
     gcsFaultToleranceOptions:
       redisAddress: guiderail-gcs-redis:6379
       redisPassword:
@@ -174,6 +188,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-cpu
@@ -225,10 +241,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             - name: gcs-server
               containerPort: 6379
             - name: dashboard
@@ -260,7 +276,7 @@ spec:
     workerGroupSpecs:
     - groupName: cpu
       minReplicas: 1
-      maxReplicas: 3
+      maxReplicas: 100000
       rayStartParams:
         num-cpus: '4'
       template:
@@ -273,6 +289,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-cpu
@@ -324,10 +342,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             resources:
               requests:
                 cpu: 2
@@ -344,20 +362,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /-/healthz
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -366,4 +384,21 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 1Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
+          topologySpreadConstraints:
+          - topologyKey: kubernetes.io/hostname
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
+          - topologyKey: topology.kubernetes.io/zone
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster

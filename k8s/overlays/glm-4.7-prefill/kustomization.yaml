@@ -1,11 +1,12 @@
 # GLM-4.7 with KV tiers and a prefill pool, on pods of 4 GPUs with RDMA.
-# rayservice.yaml is rendered from configs/glm-4.7-prefill.yaml by `make overlays`; patch it here.
+# `make overlays` renders the other files from configs/glm-4.7-prefill.yaml; patch them here.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: guiderail
 resources:
   - ../../base
   - ../../kv-volume
+  - budgets.yaml
   - rayservice.yaml
 images:
   - name: guiderail

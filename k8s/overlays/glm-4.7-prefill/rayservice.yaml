@@ -4,6 +4,12 @@ metadata:
   name: guiderail
 spec:
   excludeHeadPodFromServeSvc: true
+  serveService:
+    spec:
+      ports:
+      - name: serve
+        port: 8000
+        targetPort: serve
   upgradeStrategy:
     type: NewCluster
   rayClusterDeletionDelaySeconds: 1800
@@ -70,6 +76,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
       - name: Preprocessor
         user_config:
           models:
@@ -127,6 +134,7 @@ spec:
           enable_access_log: false
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.PreprocessorRouter
+        max_replicas_per_node: 1
       - name: GrammarService
         user_config:
           models:
@@ -180,6 +188,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
     - name: model-glm-4.7
       route_prefix: null
       import_path: guiderail.cluster.manifests.applications:engine_pool
@@ -239,6 +248,8 @@ spec:
         - CPU: 4
           GPU: 4
         placement_group_strategy: STRICT_PACK
+        placement_group_bundle_label_selector:
+        - guiderail-group: gpu-glm-4-7-0f694744
       - name: Pool
         autoscaling_config:
           min_replicas: 0
@@ -306,6 +317,8 @@ spec:
         - CPU: 4
           GPU: 4
         placement_group_strategy: STRICT_PACK
+        placement_group_bundle_label_selector:
+        - guiderail-group: gpu-glm-4-7-prefill-32d326e8
       - name: Pool
         autoscaling_config:
           min_replicas: 0
@@ -322,6 +335,11 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 300
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop:
+          - ALL
     gcsFaultToleranceOptions:
       redisAddress: guiderail-gcs-redis:6379
       redisPassword:
@@ -342,6 +360,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -393,10 +413,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             - name: gcs-server
               containerPort: 6379
             - name: dashboard
@@ -427,10 +447,10 @@ spec:
               sizeLimit: 1Gi
     workerGroupSpecs:
     - groupName: front
-      minReplicas: 2
-      maxReplicas: 6
+      minReplicas: 1
+      maxReplicas: 100000
       rayStartParams:
-        num-cpus: '4'
+        num-cpus: '3'
       template:
         metadata:
           labels:
@@ -441,6 +461,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -492,10 +514,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             resources:
               requests:
                 cpu: 4
@@ -512,20 +534,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /-/healthz
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -534,13 +556,31 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 1Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
+          topologySpreadConstraints:
+          - topologyKey: kubernetes.io/hostname
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
+          - topologyKey: topology.kubernetes.io/zone
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
     - numOfHosts: 1
       labels:
         guiderail-role: engine
+        guiderail-group: gpu-glm-4-7-0f694744
       groupName: gpu-glm-4-7-0f694744
-      minReplicas: 2
-      maxReplicas: 8
+      minReplicas: 0
+      maxReplicas: 100000
       rayStartParams:
         num-cpus: '20'
       template:
@@ -553,6 +593,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -604,8 +646,6 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
             resources:
@@ -633,20 +673,20 @@ spec:
             - name: kv
               mountPath: /kv
               subPath: kv
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -658,7 +698,7 @@ spec:
           - name: kv
             persistentVolumeClaim:
               claimName: guiderail-kv
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists
@@ -666,9 +706,10 @@ spec:
     - numOfHosts: 1
       labels:
         guiderail-role: engine
+        guiderail-group: gpu-glm-4-7-prefill-32d326e8
       groupName: gpu-glm-4-7-prefill-32d326e8
-      minReplicas: 1
-      maxReplicas: 4
+      minReplicas: 0
+      maxReplicas: 100000
       rayStartParams:
         num-cpus: '20'
       template:
@@ -681,6 +722,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -732,8 +775,6 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
             resources:
@@ -761,20 +802,20 @@ spec:
             - name: kv
               mountPath: /kv
               subPath: kv
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -786,7 +827,7 @@ spec:
           - name: kv
             persistentVolumeClaim:
               claimName: guiderail-kv
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists

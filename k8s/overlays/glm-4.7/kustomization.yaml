@@ -1,10 +1,11 @@
 # GLM-4.7 on pods of 4 GPUs.
-# rayservice.yaml is rendered from configs/glm-4.7.yaml by `make overlays`; patch it here.
+# `make overlays` renders the other files from configs/glm-4.7.yaml; patch them here.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: guiderail
 resources:
   - ../../base
+  - budgets.yaml
   - rayservice.yaml
 images:
   - name: guiderail

@@ -4,6 +4,12 @@ metadata:
   name: guiderail
 spec:
   excludeHeadPodFromServeSvc: true
+  serveService:
+    spec:
+      ports:
+      - name: serve
+        port: 8000
+        targetPort: serve
   upgradeStrategy:
     type: NewCluster
   rayClusterDeletionDelaySeconds: 1800
@@ -58,6 +64,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
       - name: Preprocessor
         user_config:
           models:
@@ -103,6 +110,7 @@ spec:
           enable_access_log: false
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.PreprocessorRouter
+        max_replicas_per_node: 1
       - name: GrammarService
         user_config:
           models:
@@ -144,6 +152,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
     - name: model-glm-4.7
       route_prefix: null
       import_path: guiderail.cluster.manifests.applications:engine_pool
@@ -195,6 +204,8 @@ spec:
         - CPU: 4
           GPU: 4
         placement_group_strategy: STRICT_PACK
+        placement_group_bundle_label_selector:
+        - guiderail-group: gpu-glm-4-7-0f694744
       - name: Pool
         autoscaling_config:
           min_replicas: 0
@@ -211,6 +222,11 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 300
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop:
+          - ALL
     gcsFaultToleranceOptions:
       redisAddress: guiderail-gcs-redis:6379
       redisPassword:
@@ -231,6 +247,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -282,10 +300,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             - name: gcs-server
               containerPort: 6379
             - name: dashboard
@@ -316,10 +334,10 @@ spec:
               sizeLimit: 1Gi
     workerGroupSpecs:
     - groupName: front
-      minReplicas: 2
-      maxReplicas: 6
+      minReplicas: 1
+      maxReplicas: 100000
       rayStartParams:
-        num-cpus: '4'
+        num-cpus: '3'
       template:
         metadata:
           labels:
@@ -330,6 +348,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -381,10 +401,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             resources:
               requests:
                 cpu: 4
@@ -401,20 +421,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /-/healthz
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -423,13 +443,31 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 1Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
+          topologySpreadConstraints:
+          - topologyKey: kubernetes.io/hostname
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
+          - topologyKey: topology.kubernetes.io/zone
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
     - numOfHosts: 1
       labels:
         guiderail-role: engine
+        guiderail-group: gpu-glm-4-7-0f694744
       groupName: gpu-glm-4-7-0f694744
-      minReplicas: 1
-      maxReplicas: 2
+      minReplicas: 0
+      maxReplicas: 100000
       rayStartParams:
         num-cpus: '20'
       template:
@@ -442,6 +480,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -493,8 +533,6 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
             resources:
@@ -515,20 +553,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -537,7 +575,7 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 16Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists

@@ -1,10 +1,11 @@
 # An A/B route between GLM-4.7 and Kimi K3, each on nodes with its own `gpu` label.
-# rayservice.yaml is rendered from configs/glm-and-k3.yaml by `make overlays`; patch it here.
+# `make overlays` renders the other files from configs/glm-and-k3.yaml; patch them here.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: guiderail
 resources:
   - ../../base
+  - budgets.yaml
   - rayservice.yaml
 images:
   - name: guiderail

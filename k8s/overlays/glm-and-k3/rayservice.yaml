@@ -4,6 +4,12 @@ metadata:
   name: guiderail
 spec:
   excludeHeadPodFromServeSvc: true
+  serveService:
+    spec:
+      ports:
+      - name: serve
+        port: 8000
+        targetPort: serve
   upgradeStrategy:
     type: NewCluster
   rayClusterDeletionDelaySeconds: 1800
@@ -94,6 +100,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
       - name: Preprocessor
         user_config:
           models:
@@ -175,6 +182,7 @@ spec:
           enable_access_log: false
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.PreprocessorRouter
+        max_replicas_per_node: 1
       - name: GrammarService
         user_config:
           models:
@@ -252,6 +260,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
     - name: model-glm-4.7
       route_prefix: null
       import_path: guiderail.cluster.manifests.applications:engine_pool
@@ -307,6 +316,7 @@ spec:
         placement_group_strategy: STRICT_PACK
         placement_group_bundle_label_selector:
         - gpu: h200
+          guiderail-group: gpu-glm-4-7-0f694744
       - name: Pool
         autoscaling_config:
           min_replicas: 0
@@ -386,6 +396,7 @@ spec:
         placement_group_strategy: STRICT_PACK
         placement_group_bundle_label_selector:
         - gpu: b300
+          guiderail-group: gpu-kimi-k3
       - name: Pool
         autoscaling_config:
           min_replicas: 0
@@ -402,6 +413,11 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 300
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop:
+          - ALL
     gcsFaultToleranceOptions:
       redisAddress: guiderail-gcs-redis:6379
       redisPassword:
@@ -422,6 +438,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -473,10 +491,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             - name: gcs-server
               containerPort: 6379
             - name: dashboard
@@ -507,10 +525,10 @@ spec:
               sizeLimit: 1Gi
     workerGroupSpecs:
     - groupName: front
-      minReplicas: 2
-      maxReplicas: 6
+      minReplicas: 1
+      maxReplicas: 100000
       rayStartParams:
-        num-cpus: '4'
+        num-cpus: '3'
       template:
         metadata:
           labels:
@@ -521,6 +539,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -572,10 +592,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             resources:
               requests:
                 cpu: 4
@@ -592,20 +612,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /-/healthz
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -614,14 +634,32 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 1Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
+          topologySpreadConstraints:
+          - topologyKey: kubernetes.io/hostname
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
+          - topologyKey: topology.kubernetes.io/zone
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
     - numOfHosts: 1
       labels:
         gpu: h200
         guiderail-role: engine
+        guiderail-group: gpu-glm-4-7-0f694744
       groupName: gpu-glm-4-7-0f694744
-      minReplicas: 1
-      maxReplicas: 2
+      minReplicas: 0
+      maxReplicas: 100000
       rayStartParams:
         num-cpus: '20'
       template:
@@ -634,6 +672,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -685,8 +725,6 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
             resources:
@@ -707,20 +745,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -729,7 +767,7 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 16Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists
@@ -740,9 +778,10 @@ spec:
       labels:
         gpu: b300
         guiderail-role: engine
+        guiderail-group: gpu-kimi-k3
       groupName: gpu-kimi-k3
-      minReplicas: 1
-      maxReplicas: 1
+      minReplicas: 0
+      maxReplicas: 100000
       rayStartParams:
         num-cpus: '36'
       template:
@@ -755,6 +794,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -806,8 +847,6 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
             resources:
@@ -828,20 +867,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -850,7 +889,7 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 32Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists

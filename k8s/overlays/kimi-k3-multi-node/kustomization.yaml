@@ -1,10 +1,11 @@
 # Kimi K3, with each replica across two nodes of 8 GPUs.
-# rayservice.yaml is rendered from configs/kimi-k3-multi-node.yaml by `make overlays`; patch it here.
+# `make overlays` renders the other files from configs/kimi-k3-multi-node.yaml; patch them here.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: guiderail
 resources:
   - ../../base
+  - budgets.yaml
   - rayservice.yaml
 images:
   - name: guiderail

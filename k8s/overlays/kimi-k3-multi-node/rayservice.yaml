@@ -4,6 +4,12 @@ metadata:
   name: guiderail
 spec:
   excludeHeadPodFromServeSvc: true
+  serveService:
+    spec:
+      ports:
+      - name: serve
+        port: 8000
+        targetPort: serve
   upgradeStrategy:
     type: NewCluster
   rayClusterDeletionDelaySeconds: 1800
@@ -64,6 +70,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
       - name: Preprocessor
         user_config:
           models:
@@ -115,6 +122,7 @@ spec:
           enable_access_log: false
         request_router_config:
           request_router_class: guiderail.deployments.ingress.routing.replica_router.PreprocessorRouter
+        max_replicas_per_node: 1
       - name: GrammarService
         user_config:
           models:
@@ -162,6 +170,7 @@ spec:
             guiderail-role: '!engine'
         logging_config:
           enable_access_log: false
+        max_replicas_per_node: 1
     - name: model-kimi-k3
       route_prefix: null
       import_path: guiderail.cluster.manifests.applications:engine_pool
@@ -244,6 +253,23 @@ spec:
         - GPU: 1
         - GPU: 1
         placement_group_strategy: PACK
+        placement_group_bundle_label_selector:
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
+        - guiderail-group: gpu-kimi-k3
       - name: Pool
         autoscaling_config:
           min_replicas: 0
@@ -260,6 +286,11 @@ spec:
     autoscalerOptions:
       version: v2
       idleTimeoutSeconds: 300
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop:
+          - ALL
     gcsFaultToleranceOptions:
       redisAddress: guiderail-gcs-redis:6379
       redisPassword:
@@ -280,6 +311,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -331,10 +364,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             - name: gcs-server
               containerPort: 6379
             - name: dashboard
@@ -365,10 +398,10 @@ spec:
               sizeLimit: 1Gi
     workerGroupSpecs:
     - groupName: front
-      minReplicas: 2
-      maxReplicas: 6
+      minReplicas: 1
+      maxReplicas: 100000
       rayStartParams:
-        num-cpus: '4'
+        num-cpus: '3'
       template:
         metadata:
           labels:
@@ -379,6 +412,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -430,10 +465,10 @@ spec:
                   key: hf-token
                   optional: true
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
+            - name: serve
+              containerPort: 8000
             resources:
               requests:
                 cpu: 4
@@ -450,20 +485,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /-/healthz
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -472,13 +507,31 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 1Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
+          topologySpreadConstraints:
+          - topologyKey: kubernetes.io/hostname
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
+          - topologyKey: topology.kubernetes.io/zone
+            maxSkew: 1
+            whenUnsatisfiable: ScheduleAnyway
+            labelSelector:
+              matchLabels:
+                guiderail-role: front
+            matchLabelKeys:
+            - ray.io/cluster
     - numOfHosts: 2
       labels:
         guiderail-role: engine
+        guiderail-group: gpu-kimi-k3
       groupName: gpu-kimi-k3
-      minReplicas: 1
-      maxReplicas: 1
+      minReplicas: 0
+      maxReplicas: 100000
       rayStartParams:
         num-cpus: '36'
       template:
@@ -491,6 +544,8 @@ spec:
             runAsUser: 1000
             fsGroup: 1000
             fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray
             image: guiderail:0.1.0-gpu
@@ -541,9 +596,13 @@ spec:
                   name: guiderail
                   key: hf-token
                   optional: true
+            - name: POD_GROUP
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['ray.io/worker-group-replica-name']
+            - name: RAY_OVERRIDE_LABELS
+              value: '{"guiderail-pod-group": "$(POD_GROUP)"}'
             ports:
-            - name: serve
-              containerPort: 8000
             - name: metrics
               containerPort: 8080
             resources:
@@ -564,20 +623,20 @@ spec:
               mountPath: /models
             - name: shared-memory
               mountPath: /dev/shm
-            readinessProbe:
-              httpGet:
-                path: /live
-                port: 8000
-              periodSeconds: 5
-              timeoutSeconds: 3
-              failureThreshold: 2
             lifecycle:
               preStop:
                 exec:
                   command:
                   - bash
                   - -c
-                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 1800 && while pgrep -x raylet >/dev/null; do sleep 2; done
+                  - ray drain-node --address "$RAY_ADDRESS" --reason DRAIN_NODE_REASON_PREEMPTION --reason-message pod-deleted --deadline-remaining-seconds 3600 && while pgrep -x raylet >/dev/null; do sleep 2; done
+            readinessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 3
+              failureThreshold: 2
           volumes:
           - name: models
             persistentVolumeClaim:
@@ -586,7 +645,7 @@ spec:
             emptyDir:
               medium: Memory
               sizeLimit: 32Gi
-          terminationGracePeriodSeconds: 1860
+          terminationGracePeriodSeconds: 3660
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists
