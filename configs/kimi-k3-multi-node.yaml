@@ -19,6 +19,7 @@ models:
     # rdma: {rdma/ib: 1}
     max_queued: 128
     wake_timeout_s: 3600 # loading may take this long
+    stall_timeout_s: 300 # a compile on the second node cannot be told from a hang
     # Where nodes have several networks, add NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.
     env:
       NCCL_CUMEM_ENABLE: "1"

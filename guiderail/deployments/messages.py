@@ -212,6 +212,9 @@ class EngineLoad(_Message, frozen=True):
     """Its `time.monotonic()`."""
     claims: tuple[tuple[Claim, int], ...] = ()
     """How many turns each has there."""
+    since_step_s: float = 0.0
+    is_stalled: bool = False
+    """Its step has lasted for seconds, so it takes no new turn. It may yet go on."""
 
 
 encode = msgspec.msgpack.Encoder().encode

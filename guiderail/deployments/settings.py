@@ -21,6 +21,7 @@ OPERATOR_KEY_VARIABLE = "GUIDERAIL_OPERATOR_KEY"
 TENANT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@+-]{0,63}")
 NO_TENANT = "(none)"
 """Stands for the keys that have no tenant, in usage and metrics."""
+STALL_TIMEOUT_S = 20
 
 Device = Literal["cpu", "gpu"]
 Count = Annotated[int, Field(ge=0)]
@@ -175,6 +176,8 @@ class ModelSettings(EngineSettings):
     max_thinking_tokens: Count | None = None
     wake_timeout_s: Seconds = 300
     """How long a request waits for a replica to start, or to replace a dead one."""
+    stall_timeout_s: Annotated[float, Field(ge=5, allow_inf_nan=False)] = STALL_TIMEOUT_S
+    """An engine whose step shows no work for this long is replaced."""
     spare_replica: bool = True
     """Whether one replica is kept from the turns that were on an engine when it crashed."""
     drain_timeout_s: Seconds = 1800

@@ -34,6 +34,7 @@ def cluster(forced):
         # With a single GPU, the stream waits for the replacement.
         "replicas": {"min": 2 if DEVICE == "cpu" else 1},
         "grammar_drafts": True,
+        "stall_timeout_s": 600,  # interpreted kernels are slow
         "speculative": {"method": "mtp"},
         "engine": {"logits_processors": [PROBE], "max_num_seqs": 4},
     }

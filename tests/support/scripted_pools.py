@@ -76,7 +76,7 @@ class Replica:
 
     def __init__(self, pool, name):
         self.pool, self.name, self.digest, self.since = pool, name, pool.digest, now()
-        self.fault, self.faulty_at = None, None
+        self.fault, self.faulty_at, self.is_stalled = None, None, False
         self.held, self.admitted = [], []
         self.trial = Trial(name)
         self.skew = 1000 * len(pool.all) - 500
@@ -94,7 +94,7 @@ class Replica:
         running = min(len(self.held), pool.max_running)
         counts = running, len(self.held) - running, 1000, 0, 0, 0, since
         places = pool.max_running, pool.max_queued
-        own = {"pairing": pool.pairing, "clock": now() + self.skew}
+        own = {"pairing": pool.pairing, "clock": now() + self.skew, "is_stalled": self.is_stalled}
         own["claims"] = tuple(self.claims.items())
         return EngineLoad(self.name, *counts, *places, self.digest, **own)
 

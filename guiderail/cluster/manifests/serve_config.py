@@ -202,7 +202,7 @@ def _engine_deployment(model: ModelSettings, device: Device) -> Json:
         placement["ray_actor_options"]["runtime_env"] = {"env_vars": model.env}
     return {
         "name": ENGINE_DEPLOYMENT,
-        "user_config": {"max_queued": model.max_queued},
+        "user_config": {"max_queued": model.max_queued, "stall_timeout_s": model.stall_timeout_s},
         "autoscaling_config": scaling | {"policy": {"policy_function": _SCALING_POLICY}},
         # The engine declines a request itself, which lets the ingress answer 429 at once.
         "max_ongoing_requests": _NO_LIMIT_IN_PRACTICE + capacity,

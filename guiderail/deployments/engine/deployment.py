@@ -21,7 +21,12 @@ from guiderail.deployments.linked import Linked
 from guiderail.deployments.messages import PROMPT_SOURCES, EngineLoad, encode, engine_requests
 from guiderail.deployments.metrics import publish, start_at_zero
 from guiderail.deployments.pressure import PRESSURE, pressure
-from guiderail.deployments.settings import Device, EngineSettings, redis_url_on_node
+from guiderail.deployments.settings import (
+    STALL_TIMEOUT_S,
+    Device,
+    EngineSettings,
+    redis_url_on_node,
+)
 
 _METRICS_PERIOD_S = 1.0
 
@@ -62,6 +67,7 @@ class Engine(Linked):
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
         self._replica.max_queued = config["max_queued"]
+        self._replica.give_up_after(config.get("stall_timeout_s", STALL_TIMEOUT_S))
 
     async def generate(self, payload: bytes, **_hints: Any) -> AsyncGenerator[bytes, None]:
         """An EngineRequest in, EngineReplies out. An earlier release's ingress adds keywords."""
@@ -121,6 +127,7 @@ class _LoadMetrics:
         self._running = metric(metrics.Gauge, "running_requests", "Requests in the batch.")
         self._queued = metric(metrics.Gauge, "queued_requests", "Admitted requests that wait.")
         self._resident = metric(metrics.Gauge, "resident_share", "KV of active conversations.")
+        self._since_step = metric(metrics.Gauge, "since_step_seconds", "Near 0 while it is idle.")
         self._drafted = metric(metrics.Counter, "drafted_tokens", "Draft tokens checked.")
         self._accepted = metric(metrics.Counter, "accepted_tokens", "Draft tokens accepted.")
         self._prompts = metric(
@@ -135,6 +142,7 @@ class _LoadMetrics:
     def update(self, load: EngineLoad) -> None:
         self._running.set(load.running)
         self._queued.set(load.queued)
+        self._since_step.set(load.since_step_s)
         if load.holdings and load.holdings.kv_tokens:
             self._resident.set(load.holdings.resident_tokens / load.holdings.kv_tokens)
         if drafted := load.drafted_tokens - self._last.drafted_tokens:

@@ -3,12 +3,11 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from vllm.v1.engine.exceptions import EngineDeadError
 
 from guiderail.deployments.engine.core.lease_terms import WORKED_S
 from guiderail.deployments.engine.leases import tokens_crc
@@ -27,20 +26,19 @@ from guiderail.deployments.settings import Device, EngineSettings
 from guiderail.errors import RequestError
 from guiderail.parsers.sampling import Sampling
 
-SILENT_S = 10.0
-"""While the engine is stuck in one step for longer, decoders do its work."""
-_PING_PAUSE_S = 1.0
 # Two machines' clocks run at slightly different rates.
 _SAFE_SHARE = 0.99
 
 
 class Prefiller(EngineReplica):
+    stalled_after_s = 10.0
+    """Its steps are long. While one lasts longer still, decoders do its work."""
+
     def __init__(self, model: str, settings: EngineSettings, device: Device, **rest: Any) -> None:
         super().__init__(model, settings, device, **rest)
         assert settings.handoff is not None
         self._lease_s = settings.handoff.lease_s
-        self._answered_at = self._lent_until = time.monotonic()
-        self._pinger = asyncio.create_task(self._ping())
+        self._lent_until = time.monotonic()
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineReply, None]:
         """Takes a decoder's request. The last Delta has the lease, and a token of no use."""
@@ -78,22 +76,18 @@ class Prefiller(EngineReplica):
         if not self._is_dead():
             await asyncio.sleep(self._lent_until - time.monotonic())
 
-    def shutdown(self) -> None:
-        self._pinger.cancel()
-        super().shutdown()
-
     def _transfer_params(self, request: EngineRequest) -> dict[str, Any]:
         return {"do_remote_decode": True}
 
     def _reason_to_decline(self, request: EngineRequest) -> str | None:
-        return super()._reason_to_decline(request) or ("busy" if self._is_silent() else None)
+        return super()._reason_to_decline(request) or ("busy" if self._is_stalled() else None)
 
     def _reply(self, output: Any, request: EngineRequest, cacheable: int) -> Delta | Declined:
         reply = super()._reply(output, request, cacheable)
         if isinstance(reply, Declined):
             return reply
         if output is None:
-            return Declined(self._id, "busy") if self._is_silent() else reply
+            return Declined(self._id, "busy") if self._is_stalled() else reply
         if WORKED_S not in (params := output.kv_transfer_params or {}):
             return reply
         self._lent_until = time.monotonic() + self._lease_s
@@ -101,21 +95,6 @@ class Prefiller(EngineReplica):
         packed = msgspec.msgpack.encode(params)
         lease = Lease(self._pairing, tokens_crc(request), packed, lasts_s)
         return replace(reply, lease=lease)
-
-    def _is_silent(self) -> bool:
-        return time.monotonic() - self._answered_at > SILENT_S
-
-    def _progress(self) -> int:
-        """Its requests are taken away when it stalls, so they cannot show that it has."""
-        return int(self._answered_at)
-
-    async def _ping(self) -> None:
-        """vLLM answers between two steps, and at once when it is idle."""
-        with suppress(EngineDeadError):
-            while True:
-                await self._llm.is_sleeping()
-                self._answered_at = time.monotonic()
-                await asyncio.sleep(_PING_PAUSE_S)
 
 
 def replica_class(settings: EngineSettings) -> type[EngineReplica]:

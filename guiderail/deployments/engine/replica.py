@@ -21,6 +21,7 @@ from guiderail.deployments.engine.residents import Residents, Stay
 from guiderail.deployments.engine.sampling_rules import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
 from guiderail.deployments.engine.step_counts import StepCounts
+from guiderail.deployments.engine.step_watch import SLOWEST_TOKEN_S, StepWatch
 from guiderail.deployments.engine.thinking_budget import BudgetKeeper
 from guiderail.deployments.engine.ticker import Ticker
 from guiderail.deployments.engine.vllm_request import (
@@ -56,6 +57,9 @@ def rank_of(conversation: str | None, ranks: int) -> int | None:
 class EngineReplica:
     """Call `arguments.set_environment` before this module is imported."""
 
+    stalled_after_s = 3.0
+    """While one step lasts longer, new turns go elsewhere."""
+
     def __init__(
         self,
         model: str,
@@ -90,7 +94,9 @@ class EngineReplica:
         self._started_at = time.time()
         # With data parallelism on Ray, the engines are actors and it has no processes.
         self._cores = getattr(self._llm.engine_core.resources.engine_manager, "processes", ())
-        self._ticker = Ticker(self._progress)
+        self._slowest_token_s = SLOWEST_TOKEN_S[device]
+        self._steps = StepWatch(self._llm, (core.pid for core in self._cores), self._prefill_s)
+        self._ticker = Ticker(self._steps.progress)
         config = self._llm.model_config
         vocab_size = config.get_vocab_size()
         self._max_model_len: int = config.max_model_len
@@ -190,19 +196,25 @@ class EngineReplica:
             self._pairing,
             time.monotonic(),
             claims=tuple(self._held.items()),
+            since_step_s=self._steps.since_step_s,
+            is_stalled=self._is_stalled(),
         )
+
+    def give_up_after(self, stall_timeout_s: float) -> None:
+        self._ticker.stall_s = stall_timeout_s
 
     def check_health(self) -> None:
         if self._llm.errored:
             raise RuntimeError("vLLM's engine, or one of its workers, has died")
         if self._ticker.stalled:
-            raise RuntimeError("vLLM's engine has requests and has stopped stepping")
+            raise RuntimeError("vLLM's engine has stopped stepping")
 
     async def drain(self) -> None:
         """Waits for what outlasts its requests, before a `shutdown`."""
 
     def shutdown(self) -> None:
         self._ticker.stop()
+        self._steps.stop()
         self._llm.shutdown()
 
     @property
@@ -281,14 +293,19 @@ class EngineReplica:
     def _is_dead(self) -> bool:
         return bool(self._llm.errored) or self._ticker.stalled
 
+    def _is_stalled(self) -> bool:
+        return self._steps.since_step_s > self.stalled_after_s
+
     def _death(self) -> Declined:
-        """A signal from outside is no request's doing."""
+        """A signal from outside is no request's doing, and a hang is mostly the hardware's."""
         from_outside = (0, -signal.SIGTERM, -signal.SIGKILL)
         killed = any(core.exitcode in from_outside for core in self._cores)
-        return Declined(self._id, "dead", crashed=not killed)
+        return Declined(self._id, "dead", crashed=not (killed or self._ticker.stalled))
 
-    def _progress(self) -> int | None:
-        return self._counts.reports if self._llm.get_num_unfinished_requests() else None
+    def _prefill_s(self) -> float:
+        in_a_step: int = self._llm.vllm_config.scheduler_config.max_num_batched_tokens
+        backlog = self._residents.holdings(time.monotonic()).backlog_tokens
+        return min(backlog, in_a_step) * self._slowest_token_s
 
     def _failure(self, error: Exception) -> EngineReply:
         if isinstance(error, RequestError):

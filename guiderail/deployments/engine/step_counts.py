@@ -13,7 +13,6 @@ _TIERS = {"host": "host", "disk": "directory"}
 class StepCounts(StatLoggerBase):
     def __init__(self) -> None:
         self._by_rank: dict[int, Any] = {}
-        self.reports = 0
         self.steps = 0
         """Those that gave tokens."""
         self.drafted_tokens = 0
@@ -37,7 +36,6 @@ class StepCounts(StatLoggerBase):
     def record(
         self, scheduler_stats: Any, iteration_stats: Any, *_: Any, engine_idx: int = 0, **__: Any
     ) -> None:
-        self.reports += 1
         self.preemptions += preemptions_in(scheduler_stats, iteration_stats)
         if iteration_stats is not None:
             self.steps += bool(iteration_stats.num_generation_tokens)

@@ -1,7 +1,7 @@
 """One ticker for a replica, in place of a timer for each token.
 
 It wakes readers that have had nothing for a while, so that they can show the ingress that the
-replica lives, and notices an engine that has work and no longer steps.
+replica lives, and notices an engine that no longer makes progress.
 """
 
 import asyncio
@@ -9,14 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 TICK_S = 2.5
-# On a GPU the first step with a new shape may compile kernels for minutes.
 STALL_S = 600.0
+"""The longest that a step may compile kernels, as a GPU's first with a new shape does."""
 
 
 class Ticker:
     def __init__(self, progress: Callable[[], int | None]) -> None:
         """`progress` gives a number that changes with each step, or None when there is no work."""
         self.stalled = False
+        self.stall_s = STALL_S
         self._progress = progress
         # Each waiting reader's event, and whether a tick has passed since it began to wait.
         self._waiting: dict[asyncio.Event, bool] = {}
@@ -45,8 +46,8 @@ class Ticker:
             progress = self._progress()
             still_s = still_s + TICK_S if progress is not None and progress == last else 0.0
             last = progress
-            self.stalled |= still_s >= STALL_S
+            self.stalled |= still_s >= self.stall_s
             for ready, quiet in self._waiting.items():
-                if quiet:
+                if quiet or self.stalled:
                     ready.set()
                 self._waiting[ready] = True

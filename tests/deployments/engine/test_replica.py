@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import signal
-from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, contextmanager
 from unittest import mock
 
 import psutil
@@ -405,18 +405,59 @@ async def test_a_replica_declines_a_turn_that_it_is_spared(engine, family):
     assert (await replies(engine, replace(request, spared="there")))[-1].finish_reason == "length"
 
 
-async def test_an_engine_that_stops_stepping_counts_as_dead(engine, family):
-    core = engine_core()
-    core.send_signal(signal.SIGSTOP)
+@asynccontextmanager
+async def impatient(engine, seconds):
+    """Afterwards the engine serves again, which Serve would not let a hung one do."""
+    engine.give_up_after(seconds)
     try:
-        with mock.patch.object(ticker, "STALL_S", 0.5):
-            *_, last = await replies(engine, endless(family))
-        assert last == Declined("here", "dead", crashed=True)
-        with pytest.raises(RuntimeError, match="stopped stepping"):
-            engine.check_health()
+        with mock.patch.object(engine, "stalled_after_s", 0.2):
+            yield
     finally:
-        core.send_signal(signal.SIGCONT)
+        engine.give_up_after(ticker.STALL_S)
+        await engine._llm.is_sleeping()
+        await asyncio.sleep(0.01)
         engine._ticker.stalled = False
+
+
+@contextmanager
+def frozen_core():
+    engine_core().send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        engine_core().send_signal(signal.SIGCONT)
+
+
+async def test_a_frozen_engine_shows_it_with_no_request_and_then_counts_as_dead(engine, family):
+    assert not engine.load().is_stalled
+    async with impatient(engine, 0.8), asyncio.timeout(30):
+        with frozen_core():
+            while not (load := engine.load()).is_stalled:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            assert load.since_step_s >= 0.2 and load.serving_since
+            assert (await replies(engine, endless(family)))[-1] == Declined("here", "dead")
+            with pytest.raises(RuntimeError, match="stopped stepping"):
+                engine.check_health()
+
+
+async def test_a_step_that_spins_is_a_hang(engine, family):
+    request = request_for(family, TEXT, max_tokens=1, custom_params={"spin_s": 2.5})
+    async with impatient(engine, 0.5):
+        assert (await replies(engine, request))[-1] == Declined("here", "dead")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "step"),
+    [(TEXT, {"compile_s": 4}), (PlainPrompt(tuple(range(2000, 2500))), {"spin_s": 2.5})],
+    ids=["compile", "prefill"],
+)
+async def test_a_long_step_that_works_is_no_hang(engine, family, prompt, step):
+    request = request_for(family, prompt, max_tokens=1, custom_params=step)
+    looks_as_far_apart = mock.patch.object(ticker, "TICK_S", 1 if prompt is TEXT else 0.1)
+    async with impatient(engine, 2 if prompt is TEXT else 0.5):
+        with looks_as_far_apart:
+            assert (await replies(engine, request))[-1].finish_reason == "length"
+        engine.check_health()
 
 
 async def test_a_crash_declines_streams_fails_health_and_logs_no_request(

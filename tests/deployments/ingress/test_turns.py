@@ -114,6 +114,22 @@ async def test_a_stream_that_is_unlucky_twice_at_one_token_goes_on(fault):
 
 
 @simulated
+async def test_a_replica_in_a_long_step_takes_no_new_turn_and_loses_none_to_another_arm():
+    world = await World.of({"a": 2, "b": 1})
+    first, second = world.pool.listed
+    first.is_stalled = True
+    await asyncio.sleep(1)
+    assert all([(await world.ingress.ask("ab")).is_whole for _ in range(8)])
+    second.is_stalled = True
+    await asyncio.sleep(1)
+    waiting = world.ingress.start("ab")
+    await asyncio.sleep(10)
+    assert (len(first.admitted), len(second.admitted), waiting.done()) == (0, 8, False)
+    first.is_stalled = False
+    assert (await waiting).is_whole and len(first.admitted) == 1
+
+
+@simulated
 async def test_a_crash_of_a_draining_replica_waits_for_no_replacement():
     world = await World.of({"a": 2})
     stream = world.ingress.start(tokens=100)

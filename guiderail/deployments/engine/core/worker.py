@@ -1,5 +1,7 @@
 """vLLM's `worker_cls`: spreads a step's masks on the device, and lays grammar drafts there."""
 
+import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
@@ -44,6 +46,9 @@ class _Worker:
             structured_outputs.async_tensor_h2d = _to_device
             if setup.grammar_drafts and runner.speculator is not None:
                 self._drafts = ForcedDrafts(runner, has_drafter=setup.own_drafts != 0)
+
+    def whereabouts(self) -> tuple[str, int]:
+        return socket.gethostname(), os.getpid()
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         masks = grammar_output and grammar_output.grammar_bitmask

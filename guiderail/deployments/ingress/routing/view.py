@@ -96,6 +96,10 @@ class ReplicaView:
     def is_up(self, now: float) -> bool:
         return self.serving_since is not None and now >= self.shunned_until
 
+    @property
+    def is_stalled(self) -> bool:
+        return self.report is not None and self.report.is_stalled
+
     def is_fresh(self, now: float) -> bool:
         return now - self.heard_at < FRESH_S
 
