@@ -7,7 +7,7 @@ import xgrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
-from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher
+from guiderail.deployments.engine.core.bounded_matcher import BoundedMatcher, StepCost
 from guiderail.deployments.engine.core.grammar_order import GrammarOrder
 from guiderail.deployments.engine.core.request_masks import GrammarMemory, MaskKit, RequestMasks
 from guiderail.grammar_cache.loader import GrammarLoader
@@ -29,6 +29,7 @@ class CachedGrammarBackend(StructuredOutputBackend):
         super().__init__(vllm_config, tokenizer=None, vocab_size=vocab_size)
         self._loader = loader
         self._timed_out: set[int] = set()
+        self.step_cost = StepCost()
         self._kit = MaskKit.of(loader.table)
 
     def compile_grammar(
@@ -45,7 +46,7 @@ class CachedGrammarBackend(StructuredOutputBackend):
         for position, token_id in enumerate(order.replay):
             if not matcher.accept_token(token_id):
                 raise ValueError(f"the resumed turn leaves its grammar at token {position}")
-        bounded = BoundedMatcher(matcher, order.constraint, self._timed_out)
+        bounded = BoundedMatcher(matcher, order.constraint, self._timed_out, self.step_cost)
         grammar = _Grammar(matcher=bounded, vocab_size=self.vocab_size, ctx=compiled)
         # Kept on the compiled grammar, so that the loader frees both together.
         memory = vars(compiled).setdefault("guiderail_memory", GrammarMemory())

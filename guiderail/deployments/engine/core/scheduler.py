@@ -7,6 +7,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from guiderail.deployments.engine import vllm_version
+from guiderail.deployments.engine.core.bounded_matcher import StepCost
 from guiderail.deployments.engine.core.draft_rows import DraftRow, DraftRows
 from guiderail.deployments.engine.core.fair_scheduler import FairScheduler
 from guiderail.deployments.engine.core.grammar_backend import CachedGrammarBackend
@@ -39,7 +40,7 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
     loader = GrammarLoader(vocabulary.table, redis_url_on_node(None), common_rules())
     loader.warm(setup.warm_keys)
     manager = structured_output_manager
-    vllm_version.install_backend(manager, CachedGrammarBackend(vllm_config, loader))
+    vllm_version.install_backend(manager, backend := CachedGrammarBackend(vllm_config, loader))
     manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, thread_name_prefix="grammar")
 
     ours: type = MaskScheduler
@@ -52,11 +53,15 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
         ours = type(f"Lease{ours.__name__}", (LeaseScheduler, ours), {})
     if vllm_config.scheduler_config.async_scheduling:
         ours = type(f"Async{ours.__name__}", (ours, AsyncScheduler), {})
-    return ours(vocabulary, vllm_config=vllm_config, structured_output_manager=manager, **rest)
+    made = ours(vocabulary, vllm_config=vllm_config, structured_output_manager=manager, **rest)
+    made.step_cost = backend.step_cost
+    return made
 
 
 class MaskScheduler(FairScheduler):
     """Checks a step's drafts and makes its masks in one walk, where vLLM takes two."""
+
+    step_cost: StepCost
 
     def __init__(self, vocabulary: Vocabulary, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -69,6 +74,7 @@ class MaskScheduler(FairScheduler):
                 scheduled[name] = (ids + [_NO_DRAFT] * width)[:width]
 
     def get_grammar_bitmask(self, step: Any) -> Any:
+        self.step_cost.seconds = 0
         rows: list[Mask] = []
         valid_drafts: dict[str, int] = {}
         for name in step.num_scheduled_tokens if step.has_structured_output_requests else ():
