@@ -11,6 +11,13 @@ HEADERS_S = 10
 BODY_BYTES = 128 * MIB
 HUGE_BYTES = 8 * MIB
 """No limit, but the size past which a copy on an event loop would hold up its streams."""
+BODY_PAUSE_S = 30
+BODY_BYTES_A_S = 16 << 10
+"""A body may fall `BODY_PAUSE_S` behind this rate, and saves up no more than that."""
+HELD_BYTES = 1024 * MIB
+"""The bodies of all the requests that one ingress has under way."""
+HELD_HUGE_BYTES = 768 * MIB
+"""Past this only ordinary bodies are taken."""
 NESTING = 128
 JSON_VALUES = 4_000_000
 JSON_CONTAINERS = 1_000_000

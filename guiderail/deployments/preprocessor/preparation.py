@@ -27,8 +27,9 @@ from guiderail.parsers.schema.references import References
 
 T = TypeVar("T")
 
-# A refusal gives the exact count of a prompt that is too long by up to this many tokens.
-_COUNTED_BEYOND_CONTEXT = 1_000_000
+# A refusal gives the exact count of a prompt that is too long by up to half a context, or by this
+# many tokens. An agent reads from it how much must go.
+_COUNTED_BEYOND_CONTEXT = 8192
 _IDS_AT_ONCE = 1 << 16
 _ANNOTATIONS = ("title", "description", "examples", "default", "$comment")
 
@@ -54,11 +55,12 @@ def tokenized(family: Family, prompt: Conversation | PlainPrompt, context: int |
     """Without a constraint. Refuses a prompt that fills the context, where that is known."""
     if context is None:
         return with_constraint(family, render(family, prompt), None)
+    ceiling = context + max(context // 2, _COUNTED_BEYOND_CONTEXT)
     try:
-        with token_ceiling(context + _COUNTED_BEYOND_CONTEXT):
+        with token_ceiling(ceiling):
             rendered = render(family, prompt)
     except TooManyTokens:
-        raise context_exceeded(context, f"over {context + _COUNTED_BEYOND_CONTEXT}") from None
+        raise context_exceeded(context, f"over {ceiling}") from None
     if len(rendered.token_ids) >= context:
         raise context_exceeded(context, len(rendered.token_ids))
     return with_constraint(family, rendered, None)

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain
@@ -135,14 +135,30 @@ class JsonVocabulary(_FileVocabulary):
 
     def _encode(self, text: str) -> Iterator[list[int]]:
         for piece in _pieces(text, self._words_stay_apart):
-            # Unlike `encode`, this lets other threads run and works out no offsets.
-            (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
-            yield encoding.ids
+            _refuse_early(piece, self._encode_piece)
+            yield self._encode_piece(piece)
+
+    def _encode_piece(self, piece: str) -> list[int]:
+        # Unlike `encode`, this lets other threads run and works out no offsets.
+        (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
+        token_ids: list[int] = encoding.ids
+        return token_ids
 
 
 _PIECE = 32_000
 _LONGEST_PIECE = 2_000_000
 _BETWEEN_WORDS = re.compile(r" (?<=[A-Za-z] )(?=[A-Za-z])")
+_MOST_TOKENS_A_CUT = 64
+
+
+def _refuse_early(piece: str, encode: Callable[[str], list[int]]) -> None:
+    """A long piece must be encoded whole. One that may pass the ceiling is first tried in parts."""
+    left = _tokens_left.get()
+    if len(piece) > max(left, 2 * _PIECE):
+        for start in range(0, len(piece), _PIECE):
+            left -= len(encode(piece[start : start + _PIECE])) - _MOST_TOKENS_A_CUT
+            if left < 0:
+                raise TooManyTokens
 
 
 def _pieces(text: str, words_stay_apart: bool) -> Iterator[str]:
@@ -215,4 +231,6 @@ class TiktokenVocabulary(_FileVocabulary):
         super().__init__(tokens, controls, frozenset(special_ids), width, stop_ids)
 
     def _encode(self, text: str) -> Iterator[list[int]]:
-        return map(self._encoding.encode_ordinary, _kimi_chunks(text))
+        for chunk in _kimi_chunks(text):
+            _refuse_early(chunk, self._encoding.encode_ordinary)
+            yield self._encoding.encode_ordinary(chunk)

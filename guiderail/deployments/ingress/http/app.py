@@ -19,6 +19,7 @@ from guiderail.deployments.ingress.http.bodies import (
     to_tokenize,
 )
 from guiderail.deployments.ingress.http.gate import Cors, Gate, json_response, visitor
+from guiderail.deployments.ingress.http.intake import Intake
 from guiderail.deployments.ingress.http.keys import KeyRing
 from guiderail.deployments.ingress.http.openapi import Operation, openapi_page
 from guiderail.deployments.ingress.http.reply import Reply
@@ -89,6 +90,7 @@ def create_app(
     for operation in _operations:
         app.add_route(operation.path, partial(operation.endpoint, endpoints), [operation.method])
     app.add_route("/openapi.json", openapi)
+    app.add_middleware(Intake)
     app.add_middleware(Gate, KeyRing(settings), behind_serve, pipeline.release)
     app.add_middleware(Cors, settings)
     return app
