@@ -14,7 +14,7 @@ GPU_PATH_TESTS := -p no:schemathesis tests/gpu_path tests/grammar_cache/test_sli
 # Given ARGS, only the tests that they name run.
 on_gpu_path = $(if $(ARGS),true,scripts/on-gpu-path $(1) .venv/bin/pytest)
 
-.PHONY: install run lint test test-quick test-all test-gpu bench model test-tools constraints overlays
+.PHONY: install run lint test test-quick test-all test-gpu bench chaos model test-tools constraints overlays
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -51,6 +51,9 @@ test-gpu:
 
 bench: install model
 	.venv/bin/python -m benchmarks $(ARGS)
+
+chaos: install model
+	.venv/bin/python -m benchmarks.chaos $(ARGS)
 
 model: $(INSTALLED)
 	.venv/bin/hf download --quiet $(MODEL) \

@@ -81,6 +81,8 @@ class LinkServer:
     """Runs the handler for each call, and closes it when the caller cancels or is gone."""
 
     def __init__(self, handler: Handler) -> None:
+        self.orphaned = 0
+        """Calls whose caller vanished."""
         self._handler = handler
         self._secret = secrets.token_hex(32)
         self._server: asyncio.Server | None = None
@@ -139,6 +141,7 @@ class LinkServer:
                         calls[call].cancel()
         finally:
             self._wires.remove(wire)
+            self.orphaned += len(calls)
             for task in (beat, *calls.values()):
                 task.cancel()
 

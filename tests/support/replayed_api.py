@@ -157,11 +157,8 @@ class ReplayedPipeline:
     async def missing_models(self):
         return self.missing
 
-    def missing_prefill_pools(self):
-        return []
-
-    def redis_is_down(self):
-        return False
+    def troubles(self):
+        return {}
 
     async def status(self):
         return {"models": {}}

@@ -23,6 +23,15 @@ from guiderail.deployments.settings import (
     AuthSettings,
 )
 
+_TROUBLES = {
+    "missing_models": "Below their least replicas",
+    "missing_prefill_pools": "Below their least prefillers",
+    "missing_deployments": "Below their least replicas",
+    "stalled_models": "A replica is in a long step, and takes no new turn",
+    "silent_models": "A replica, or Serve's controller, has stopped reporting",
+    "redis_is_down": "Redis does not answer: no response is stored, and no grammar is shared.",
+}
+
 
 def collect_status(dashboard: Dashboard, url: str | None) -> Json:
     details = dashboard.serve_details()
@@ -35,8 +44,9 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
         live = ask_api(url, "/status", key, API_KEYS_VARIABLE)
     except ClusterError as error:  # Serve's half matters most when the ingress is down.
         live, warning = {}, f"No load, arms or cache: {error}"
-    if live.get("redis_is_down"):
-        warning = "Redis does not answer: no response is stored, and no grammar is shared."
+    troubles = live.get("troubles") or {"redis_is_down": live.get("redis_is_down")}
+    troubles = {kind: names for kind, names in troubles.items() if names}
+    warning = warning or "\n".join(map(_in_words, troubles.items())) or None
     models = {}
     for app in apps.values():
         deployed = app.get("deployed_app_config") or {}
@@ -54,8 +64,15 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
         "front": {name: _deployment(d) for name, d in apps[FRONT_APP]["deployments"].items()},
         "arms": live.get("arms", []),
         "cache": live.get("cache") or {},
+        "troubles": troubles,
         "warning": warning,
     }
+
+
+def _in_words(trouble: tuple[str, Any]) -> str:
+    kind, names = trouble
+    words = _TROUBLES.get(kind, kind)
+    return f"{words}: {', '.join(names)}" if isinstance(names, list) else words
 
 
 def _deployment(details: Json) -> Json:

@@ -1,12 +1,17 @@
 """Runs in Serve's controller as it starts. It uses private names of the pinned Ray."""
 
+import time
 from typing import Any
 
 from guiderail.cluster.manifests.kubernetes.names import GROUP_LABEL, POD_GROUP_LABEL
 
+# Time for a replica whose engine is dead or hung to stop vLLM's processes.
+UNHEALTHY_GRACE_S = 10
+
 
 def adjust_controller() -> None:
     stop_unplaced_replicas_at_once()
+    kill_unhealthy_replicas_soon()
     drain_the_replicas_that_hold_least()
     start_our_proxies()
     place_a_replica_in_one_pod_group()
@@ -36,6 +41,20 @@ def stop_unplaced_replicas_at_once() -> None:
         stop(replica, graceful=graceful and not is_unplaced)
 
     DeploymentReplica.stop = stop_replica
+
+
+def kill_unhealthy_replicas_soon() -> None:
+    """Serve lets even a frozen replica drain, with its GPUs and its callers, for half an hour."""
+    from ray.serve._private.deployment_state import DeploymentState
+
+    stop = DeploymentState._stop_unhealthy_replica
+
+    def stop_replica(state: Any, replica: Any) -> None:
+        stop(state, replica)
+        soon = time.time() + UNHEALTHY_GRACE_S
+        replica._shutdown_deadline = min(replica._shutdown_deadline, soon)
+
+    DeploymentState._stop_unhealthy_replica = stop_replica
 
 
 def drain_the_replicas_that_hold_least() -> None:

@@ -1,5 +1,6 @@
 """Serve's proxy, with what its settings cannot reach. It uses private names of the pinned Ray."""
 
+import asyncio
 import re
 from typing import Any
 
@@ -21,6 +22,7 @@ TEMPLATE_CHANGES = {
         'return status 503 content-type text/plain string "Starting" hdr retry-after 1'
     ),
 }
+_LOOK_S = 0.1
 _ServesManager: Any = haproxy.HAProxyManager.__ray_actor_class__
 
 
@@ -29,3 +31,17 @@ class HAProxyManager(_ServesManager):  # type: ignore[misc]
         for old, new in TEMPLATE_CHANGES.items():
             haproxy.HAPROXY_CONFIG_TEMPLATE = re.sub(old, new, haproxy.HAPROXY_CONFIG_TEMPLATE)
         super().__init__(*args, **kwargs)
+        self._keeper = self.event_loop.create_task(self._keep_running())
+
+    async def shutdown(self) -> None:
+        self._keeper.cancel()
+        await super().shutdown()
+
+    async def _keep_running(self) -> None:
+        """Serve would notice at its third health check, and then start a whole new actor."""
+        await self._haproxy_start_task
+        while True:
+            await asyncio.sleep(_LOOK_S)
+            async with self._reload_lock:
+                if not self._haproxy._is_running():
+                    await self._haproxy.start()

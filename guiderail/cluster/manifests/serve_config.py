@@ -45,6 +45,7 @@ SERVE_ENVIRONMENT = {
     # HAProxy reloads when ingress replicas change, and then cuts streams that outlast this.
     # It already waits for a response without limit, and retries only a failed connection.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(4 * 3600),
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "2",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 << 20),
     # A buffered line would reach the log only a thousand requests later.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
@@ -64,6 +65,8 @@ SERVE_ENVIRONMENT = {
 _NO_LIMIT_IN_PRACTICE = 100_000
 _FRONT_DRAIN_S = 1800
 _LOOK_BACK_S = 12
+# Serve replaces a replica after three of these in a row.
+_HEALTH_CHECK_TIMEOUT_S = 10
 _ROUTERS = "guiderail.deployments.ingress.routing.replica_router"
 _SCALING_POLICY = "guiderail.deployments.pressure:replicas_needed"
 
@@ -149,6 +152,7 @@ def _front_app(config: Config, site: Site) -> Json:
             "max_ongoing_requests": _NO_LIMIT_IN_PRACTICE,
             "graceful_shutdown_timeout_s": longest_drain_s(config),
             "health_check_period_s": 2,
+            "health_check_timeout_s": _HEALTH_CHECK_TIMEOUT_S,
             "ray_actor_options": {"num_cpus": 1, "label_selector": {ROLE_LABEL: "!engine"}},
             "logging_config": {"enable_access_log": False},
         }
@@ -215,6 +219,7 @@ def _engine_deployment(model: ModelSettings, device: Device) -> Json:
         },
         "graceful_shutdown_timeout_s": model.drain_timeout_s,
         "health_check_period_s": 1,
+        "health_check_timeout_s": _HEALTH_CHECK_TIMEOUT_S,
         "logging_config": {"enable_access_log": False},
         **placement,
     }

@@ -104,7 +104,7 @@ class Engine(Linked):
 
     async def _report(self, load_metrics: "_LoadMetrics") -> None:
         while True:
-            load_metrics.update(self._replica.load())
+            load_metrics.update(self._replica.load(), self._link.orphaned)
             await asyncio.sleep(_METRICS_PERIOD_S)
 
 
@@ -130,6 +130,7 @@ class _LoadMetrics:
         self._since_step = metric(metrics.Gauge, "since_step_seconds", "Near 0 while it is idle.")
         self._drafted = metric(metrics.Counter, "drafted_tokens", "Draft tokens checked.")
         self._accepted = metric(metrics.Counter, "accepted_tokens", "Draft tokens accepted.")
+        self._orphaned = metric(metrics.Counter, "orphaned_turns", "Whose ingress vanished.")
         self._prompts = metric(
             metrics.Counter, "prompt_tokens", "Prompt tokens, by their KV's source.", "source"
         )
@@ -137,9 +138,10 @@ class _LoadMetrics:
             start_at_zero(self._prompts, model=model, source=source)
         start_at_zero(self._drafted, model=model)
         start_at_zero(self._accepted, model=model)
-        self._last = EngineLoad("", 0, 0, 0)
+        start_at_zero(self._orphaned, model=model)
+        self._last, self._last_orphaned = EngineLoad("", 0, 0, 0), 0
 
-    def update(self, load: EngineLoad) -> None:
+    def update(self, load: EngineLoad, orphaned: int) -> None:
         self._running.set(load.running)
         self._queued.set(load.queued)
         self._since_step.set(load.since_step_s)
@@ -152,4 +154,6 @@ class _LoadMetrics:
         for source, tokens in load.prompt_tokens.items():
             if new := tokens - self._last.prompt_tokens.get(source, 0):
                 self._prompts.inc(new, {"source": source})
-        self._last = load
+        if orphaned > self._last_orphaned:
+            self._orphaned.inc(orphaned - self._last_orphaned)
+        self._last, self._last_orphaned = load, orphaned

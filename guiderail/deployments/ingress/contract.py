@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from guiderail.deployments.ingress.record import Entry
+from guiderail.deployments.ingress.troubles import Troubles
 from guiderail.parsers.dialects.encoding import Source
 from guiderail.parsers.dialects.generation import Generation, Step
 
@@ -96,11 +97,8 @@ class Pipeline(Protocol):
     async def missing_models(self) -> list[str]:
         """The models that have fewer running replicas than their `min`."""
 
-    def missing_prefill_pools(self) -> list[str]:
-        """The models whose prefill pool has. They serve all the same."""
-
-    def redis_is_down(self) -> bool:
-        """Whether a Redis that the config names did not answer at the last look."""
+    def troubles(self) -> Troubles:
+        """What else is wrong."""
 
     async def status(self) -> dict[str, Any]:
         """Load, arms and the grammar cache, over the whole cluster."""

@@ -21,6 +21,7 @@ class Ingress:
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
         await self._pipeline.configure(FrontSettings.model_validate(config))
+        self._pipeline.watch_troubles()
 
     async def arm_totals(self) -> ArmTotals:
         return self._pipeline.accounts.totals()

@@ -1,10 +1,11 @@
 """The one way from a decoded request to engines: it names the arms, and starts the first turn."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from ray import serve
@@ -13,6 +14,7 @@ from ray.serve.metrics import Gauge
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, arm_report, moves_report
 from guiderail.deployments.ingress.assignments import assign
+from guiderail.deployments.ingress.census import Census
 from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.journal import Arm, Journal
 from guiderail.deployments.ingress.prompts import Prompts
@@ -26,6 +28,7 @@ from guiderail.deployments.ingress.streams.turn import Turn
 from guiderail.deployments.ingress.tenants.ray_copies import RayCopies
 from guiderail.deployments.ingress.tenants.rights import check_pin, claim_of, salted
 from guiderail.deployments.ingress.tenants.tenancy import Tenancy, Ticket
+from guiderail.deployments.ingress.troubles import Troubles, publish_troubles, silent, stalled
 from guiderail.deployments.messages import EngineLoad, Holdings
 from guiderail.deployments.preprocessor.preparation import check_token_ids
 from guiderail.deployments.settings import (
@@ -51,6 +54,8 @@ class ClusterPipeline:
         self.tenancy = Tenancy(RayCopies(), _count_ingresses)
         self.accounts.listeners.append(self.tenancy.count)
         self._redis = RedisWatch(Gauge("guiderail_redis_down", "1 while Redis is silent.").set)
+        self._census = Census()
+        self._publisher: asyncio.Task[None] | None = None
 
     async def configure(self, settings: FrontSettings) -> None:
         models, redis_url = settings.models, redis_url_on_node(settings.redis_url)
@@ -138,16 +143,30 @@ class ClusterPipeline:
         models = self.settings.models.items()
         return [name for name, model in models if await self._serving(name) < model.replicas.min]
 
-    def missing_prefill_pools(self) -> list[str]:
-        return [
-            name
-            for name, model in self.settings.models.items()
-            if model.prefill
-            and len(self._pools.view(prefill_pool(name)).replicas) < model.prefill.replicas.min
-        ]
+    def troubles(self) -> Troubles:
+        now, models = time.monotonic(), self.settings.models
+        pools = {name: self._pools.view(name) for name in _pool_names(self.settings)}
+        found = Troubles(
+            missing_prefill_pools=[
+                name
+                for name, model in models.items()
+                if model.prefill
+                and len(pools[prefill_pool(name)].replicas) < model.prefill.replicas.min
+            ],
+            missing_deployments=self._census.missing(),
+            # A prefiller's steps are long, and decoders do the work of one that stalls.
+            stalled_models=stalled({name: pools[name] for name in models}, now),
+            silent_models=silent(pools, now),
+            redis_is_down=self._redis.is_down,
+        )
+        return cast(Troubles, {kind: value for kind, value in found.items() if value})
 
-    def redis_is_down(self) -> bool:
-        return self._redis.is_down
+    def watch_troubles(self) -> None:
+        """In a replica, once it is configured."""
+        if self._publisher is None:
+            self._census.follow()
+            gauge = Gauge("guiderail_trouble", "1 while /health names it.", tag_keys=("kind",))
+            self._publisher = asyncio.create_task(publish_troubles(self._all_troubles, gauge))
 
     async def status(self) -> dict[str, Any]:
         settings = self.settings
@@ -164,6 +183,7 @@ class ClusterPipeline:
             "arms": arm_report(settings.routes, totals),
             "cache": caches[0] if caches else {},
             "redis_is_down": self._redis.is_down,
+            "troubles": await self._all_troubles(),
         }
 
     async def usage(self) -> dict[str, Any]:
@@ -192,13 +212,18 @@ class ClusterPipeline:
         entry.record.arm, entry.record.placing = arm, "pinned" if is_pinned else "weighted"
         entry.record.conversation = conversation_id(entry.owner, conversation)
 
+    async def _all_troubles(self) -> dict[str, object]:
+        missing = await self.missing_models()
+        return ({"missing_models": missing} if missing else {}) | dict(self.troubles())
+
     async def _serving(self, model: str) -> int:
         """Replicas that run with the same files as this ingress."""
         try:
             digest = (await self._catalog.family(model)).vocabulary.table.digest
         except RequestError:
             return 0
-        return sum(one.has_files(digest) for one in self._pools.view(model).replicas.values())
+        replicas = self._pools.view(model).replicas.values()
+        return sum(one.has_files(digest) and one.serving_since is not None for one in replicas)
 
 
 async def _ingresses_totals() -> list[Any]:

@@ -18,6 +18,7 @@ CLIENT_GONE = 499
 FAULTS = ("error", "unavailable")
 
 Outcome = Literal["ok", "cancelled", "refused", "overloaded", "unavailable", "error"]
+Cut = Literal["error", "slow_reader"]
 Placing = Literal["weighted", "pinned", "fallback"]
 
 _FIELD_PATH = re.compile(r"[\w.\[\]-]{1,100}", re.ASCII)
@@ -94,6 +95,8 @@ class Record(msgspec.Struct):
     left_out: list[str] = []
     timeline: list[Phase] = []
     """Of the first choice, as the phases in `seconds` are."""
+    cut: Cut | None = None
+    """Why its stream ended early, unless its client left."""
 
     def fail(self, error: BaseException) -> None:
         """The first failure stands."""

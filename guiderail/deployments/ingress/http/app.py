@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, Literal, NoReturn, NotRequired, TypedDict
+from typing import Any, Literal, NoReturn, TypedDict
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -28,6 +28,7 @@ from guiderail.deployments.ingress.http.stored_responses import StoredResponses
 from guiderail.deployments.ingress.http.token_replies import Spell, text_reply, tokens_reply
 from guiderail.deployments.ingress.routing.arms import served_name
 from guiderail.deployments.ingress.tenants.rights import readable, status_for
+from guiderail.deployments.ingress.troubles import Troubles
 from guiderail.deployments.settings import FrontSettings
 from guiderail.parsers.dialects import tokenizing
 from guiderail.parsers.dialects.anthropic.decoder import (
@@ -54,11 +55,9 @@ from guiderail.parsers.dialects.responses.encoder import ResponseObject
 _operations: list[Operation] = []
 
 
-class Health(TypedDict):
+class Health(Troubles):
     status: Literal["ok", "unavailable"]
     missing_models: list[str]
-    missing_prefill_pools: NotRequired[list[str]]
-    redis_is_down: NotRequired[bool]
 
 
 class Live(TypedDict):
@@ -234,14 +233,10 @@ class _Endpoints:
 
     @_route("GET", "/health", Health)
     async def health(self, request: Request) -> Response:
-        """Whether every model has its least number of replicas."""
+        """Whether every model has its least number of replicas, and what else is wrong."""
         missing = await self._pipeline.missing_models()
         health = Health(status="unavailable" if missing else "ok", missing_models=missing)
-        if pools := self._pipeline.missing_prefill_pools():
-            health["missing_prefill_pools"] = pools
-        if self._pipeline.redis_is_down():
-            health["redis_is_down"] = True
-        return json_response(health, 503 if missing else 200)
+        return json_response({**health, **self._pipeline.troubles()}, 503 if missing else 200)
 
     @_route("GET", "/live", Live)
     async def live(self, request: Request) -> Response:

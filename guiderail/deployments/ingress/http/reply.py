@@ -89,6 +89,7 @@ class Reply(Watched):
                     frames = encoder.keep_alive
         except Exception as failure:
             self._caller.entry.record.fail(failure)
+            self._caller.entry.record.cut = "error"
             return encoder.failure(as_request_error(failure, self._caller.request_id))
 
 

@@ -75,6 +75,7 @@ class Watched(Response):
         deadline = (self._sending_since or now) + self._patience_s
         if deadline <= now:
             logger.warning("Request %s is dropped: it is not being read", self._caller.request_id)
+            self._caller.entry.record.cut = "slow_reader"
             self._give_up()
         else:
             self._watchdog = self._loop.call_at(deadline, self._watch_reader)

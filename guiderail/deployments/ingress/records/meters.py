@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import get_args
 
 from ray.serve.metrics import Counter, Histogram
 
-from guiderail.deployments.ingress.record import FAULTS, Record
+from guiderail.deployments.ingress.record import FAULTS, Cut, Record
 from guiderail.deployments.ingress.routing.handover import OUTCOMES as PREFILL_OUTCOMES
 from guiderail.deployments.ingress.routing.replica_order import REASONS_TO_MOVE
 from guiderail.deployments.metrics import start_at_zero
@@ -14,7 +15,7 @@ ArmTotals = Mapping[tuple[str, str], Mapping[str, float]]
 
 _ARM = ("route", "model")
 _FIRST_TOKEN_BUCKETS_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
-_ERROR_STATUSES = (400, 401, 404, 413, 429, 500, 503)
+_ERROR_STATUSES = (400, 401, 404, 408, 413, 429, 500, 503)
 _OF_AN_ARM = {
     "fallbacks": "Requests that went to another arm because this one was down.",
     "resumes": "Times that a turn went on after it lost its replica.",
@@ -32,6 +33,7 @@ _OF_AN_ARM = {
 _COUNTERS = {name: (description, _ARM) for name, description in _OF_AN_ARM.items()} | {
     "requests": ("Ended requests that have an arm.", (*_ARM, "constraint", "outcome")),
     "error_replies": ("Errors that were sent, whole or inside a stream.", ("status",)),
+    "cut_streams": ("Streams that an ingress ended early.", ("cause",)),
     "left_out": (
         "Requests of which something of this kind was left out, or replaced by a note.",
         ("model", "kind"),
@@ -62,6 +64,8 @@ class Meters:
         start_at_zero(self._counters["lost_records"])
         for status in _ERROR_STATUSES:
             start_at_zero(self._counters["error_replies"], status=str(status))
+        for cause in get_args(Cut):
+            start_at_zero(self._counters["cut_streams"], cause=cause)
 
     def expect(self, route: str, model: str) -> None:
         for name in _OF_AN_ARM:
@@ -79,6 +83,8 @@ class Meters:
         route, model, outcome, counts = record.route, record.arm, record.outcome, self._new_counts
         if outcome not in ("ok", "cancelled"):
             counts["error_replies", str(record.status)] += 1
+        if record.cut:
+            counts["cut_streams", record.cut] += 1
         if route is None or model is None:
             return
         counts["requests", route, model, record.constraint or "none", outcome] += 1
