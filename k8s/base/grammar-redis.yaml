@@ -1,4 +1,5 @@
 # Compiled grammars and stored responses. When it is full, the least recently used go.
+# The usage has no expiry, and so stays.
 apiVersion: v1
 kind: Service
 metadata:
@@ -41,7 +42,7 @@ spec:
             - --maxmemory
             - 2gb
             - --maxmemory-policy
-            - allkeys-lru
+            - volatile-lru
             - --save
             - "300"
             - "1"

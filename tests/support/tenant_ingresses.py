@@ -141,7 +141,7 @@ class Front:
 
     async def stop(self, ingress):
         self.ingresses.remove(ingress)
-        await ingress.pipeline.tenancy.close()
+        await ingress.pipeline.close()
 
     async def broadcast(self, handle, method):
         return [{} for _ in self.ingresses]

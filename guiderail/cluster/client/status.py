@@ -34,11 +34,7 @@ _TROUBLES = {
 
 
 def collect_status(dashboard: Dashboard, url: str | None) -> Json:
-    details = dashboard.serve_details()
-    apps = details["applications"]
-    if FRONT_APP not in apps:
-        raise ClusterError("Guiderail is not deployed on this cluster. Run `guiderail apply`.")
-    url = url or str(httpx.URL(dashboard.url).copy_with(port=details["http_options"]["port"]))
+    apps, url = _apps_and_url(dashboard, url)
     key, warning = api_key(dashboard, apps[FRONT_APP]), None
     try:
         live = ask_api(url, "/status", key, API_KEYS_VARIABLE)
@@ -73,6 +69,19 @@ def _in_words(trouble: tuple[str, Any]) -> str:
     kind, names = trouble
     words = _TROUBLES.get(kind, kind)
     return f"{words}: {', '.join(names)}" if isinstance(names, list) else words
+
+
+def ask_cluster(dashboard: Dashboard, url: str | None, path: str) -> Any:
+    apps, url = _apps_and_url(dashboard, url)
+    return ask_api(url, path, api_key(dashboard, apps[FRONT_APP]), API_KEYS_VARIABLE)
+
+
+def _apps_and_url(dashboard: Dashboard, url: str | None) -> tuple[Json, str]:
+    details = dashboard.serve_details()
+    if FRONT_APP not in details["applications"]:
+        raise ClusterError("Guiderail is not deployed on this cluster. Run `guiderail apply`.")
+    url = url or str(httpx.URL(dashboard.url).copy_with(port=details["http_options"]["port"]))
+    return details["applications"], url
 
 
 def _deployment(details: Json) -> Json:
@@ -135,14 +144,14 @@ def print_status(status: Json, *, as_json: bool) -> None:
         console.width = 200
     console.print(f"API {status['url']}/v1   Dashboard {status['dashboard_url']}")
     tables = [
-        _table(
+        table_of(
             ["Model", "Status", "Replicas", "Bounds", "Running", "Queued", "KV held", "Moves"],
             (
                 [name, *_replica_cells(model), *_load_cells(model)]
                 for name, model in status["models"].items()
             ),
         ),
-        _table(
+        table_of(
             ["Prompt tokens", "GPU", *map(str.title, PROMPT_SOURCES[1:])],
             (
                 [name, *model["prompt_tokens"].values()]
@@ -150,15 +159,15 @@ def print_status(status: Json, *, as_json: bool) -> None:
                 if any(model.get("prompt_tokens", {}).values())
             ),
         ),
-        _table(
+        table_of(
             ["Deployment", "Status", "Replicas", "Bounds"],
             ([name, *_replica_cells(details)] for name, details in status["front"].items()),
         ),
-        _table(
+        table_of(
             list(_ARM_COLUMNS.values()),
             ([arm.get(key) for key in _ARM_COLUMNS] for arm in status["arms"]),
         ),
-        _table(
+        table_of(
             ["Grammar cache", *_CACHE_COLUMNS.values()],
             ([kind, *map(counts.get, _CACHE_COLUMNS)] for kind, counts in status["cache"].items()),
         ),
@@ -212,7 +221,7 @@ def _load_cells(model: Json) -> list[Any]:
     return [running, queued, f"{(held or 0) / size:.0%}" if size else None, moves or None]
 
 
-def _table(headers: list[str], rows: Iterable[list[Any]]) -> Table:
+def table_of(headers: list[str], rows: Iterable[list[Any]]) -> Table:
     table = Table(*headers, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))

@@ -26,6 +26,7 @@ Address = Annotated[
     typer.Option(help="The Ray dashboard's URL. Default: the cluster that `up` runs here."),
 ]
 Url = Annotated[str | None, typer.Option(help="The API's URL. Default: on the dashboard's host.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")]
 Token = Annotated[
     str | None,
     typer.Option(envvar="RAY_AUTH_TOKEN", help="Ray's token, for a cluster given by --address."),
@@ -118,13 +119,25 @@ def status(
     address: Address = None,
     token: Token = None,
     url: Url = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show models, replicas, load, route arms and the grammar cache."""
     from guiderail.cluster.client.dashboard import connect
     from guiderail.cluster.client.status import collect_status, print_status
 
     print_status(collect_status(connect(address, token), url), as_json=as_json)
+
+
+@app.command()
+def usage(
+    address: Address = None, token: Token = None, url: Url = None, as_json: AsJson = False
+) -> None:
+    """Show requests and tokens by tenant and model."""
+    from guiderail.cluster.client.dashboard import connect
+    from guiderail.cluster.client.status import ask_cluster
+    from guiderail.cluster.client.usage import print_usage
+
+    print_usage(ask_cluster(connect(address, token), url, "/usage"), as_json=as_json)
 
 
 @app.command("connect")

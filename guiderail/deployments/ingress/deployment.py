@@ -23,5 +23,9 @@ class Ingress:
         await self._pipeline.configure(FrontSettings.model_validate(config))
         self._pipeline.watch_troubles()
 
+    async def __del__(self) -> None:
+        """Serve calls this once the replica's requests have drained, and waits for it."""
+        await self._pipeline.close()
+
     async def arm_totals(self) -> ArmTotals:
         return self._pipeline.accounts.totals()

@@ -69,6 +69,11 @@ class ClusterPipeline:
         self.accounts.configure(settings)
         self.tenancy.configure(settings)
 
+    async def close(self) -> None:
+        """Writes what has been counted and not yet written."""
+        self.accounts.flush()
+        await self.tenancy.close()
+
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
 

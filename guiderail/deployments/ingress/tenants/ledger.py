@@ -19,12 +19,13 @@ import msgspec
 from redis.asyncio import Redis
 
 from guiderail.deployments.ingress.spare_redis import SpareRedis
+from guiderail.errors import RequestError
 
 logger = logging.getLogger("ray.serve")
 
 KEY = "guiderail:usage:v1"
 REWRITE_S = 5.0
-_BETWEEN_WRITES_S = 0.02
+_BETWEEN_WRITES_S = 0.1
 _BETWEEN_COPIES_S = 1.0
 _TIDY_S = 3600.0
 _FOLDED_AFTER_S = 7 * 24 * 3600
@@ -70,7 +71,7 @@ class Copies(Protocol):
 class Ledger:
     def __init__(self, copies: Copies) -> None:
         self.redis = SpareRedis("Counting usage", wait_s=1)
-        self._copies = copies
+        self._copies, self._has_copies = copies, True
         self._name = uuid.uuid4().hex
         self._totals: Totals = {}
         self._version = self._copied_version = 0
@@ -84,12 +85,15 @@ class Ledger:
 
     async def read(self) -> tuple[Totals, bool]:
         """Also whether Redis had its say. Without, it is what this cluster has counted lately."""
-        await asyncio.sleep(5 * _BETWEEN_WRITES_S)  # for what the others counted just now
+        await asyncio.sleep(3 * _BETWEEN_WRITES_S)  # for what the others counted just now
         stored = await self.redis.ask(lambda redis: redis.hgetall(KEY))
         if stored is None:
             await asyncio.sleep(_BETWEEN_COPIES_S)
+        if (copies := await self._read_copies()) is None and stored is None:
+            message = "The usage cannot be read: neither Redis nor Ray's head answers."
+            raise RequestError(message, code="unavailable", status=503)
         pages = {name.decode(): _decoded(text) for name, text in (stored or {}).items()}
-        for name, page in [*(await self._read_copies()).items(), (self._name, self._page())]:
+        for name, page in [*(copies or {}).items(), (self._name, self._page())]:
             if name not in pages or page.version > pages[name].version:
                 pages[name] = page
         return _sum(pages.values()), stored is not None
@@ -127,7 +131,7 @@ class Ledger:
         if (stored := await self.redis.ask(lambda redis: redis.hgetall(KEY))) is None:
             return False
         texts, now = {name.decode(): text for name, text in stored.items()}, time.time()
-        for name, page in (await self._read_copies()).items():
+        for name, page in (await self._read_copies() or {}).items():
             if name not in texts or _decoded(texts[name]).version < page.version:
                 texts[name] = msgspec.json.encode(page._replace(written_at=now))
                 if not await self.redis.ask(partial(_write, name, texts[name])):
@@ -141,17 +145,21 @@ class Ledger:
                 await self.redis.ask(partial(_fold, old))
         return True
 
-    async def _read_copies(self) -> dict[str, Page]:
-        texts = await self._with_copies(self._copies.read) or {}
+    async def _read_copies(self) -> dict[str, Page] | None:
+        if (texts := await self._with_copies(self._copies.read)) is False:
+            return None
         return {name: _decoded(text) for name, text in texts.items()}
 
     async def _with_copies(self, method: Any, *arguments: Any) -> Any:
         """False if it fails."""
         try:
-            return await asyncio.to_thread(method, *arguments)
+            result = await asyncio.to_thread(method, *arguments)
         except OSError as error:
-            logger.warning("Counting usage without Ray's store: %s", error)
-            return False
+            if self._has_copies:
+                logger.warning("Counting usage without Ray's store: %s", error)
+            result = False
+        self._has_copies = result is not False
+        return result
 
 
 async def _write(name: str, text: bytes, redis: Redis) -> Any:

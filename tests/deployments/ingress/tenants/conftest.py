@@ -12,6 +12,7 @@ def quick_and_alone(monkeypatch):
     monkeypatch.delenv(REDIS_URL_VARIABLE, raising=False)
     monkeypatch.setattr(spare_redis, "_REST_S", 0.05)
     monkeypatch.setattr(ledger, "REWRITE_S", 0.1)
+    monkeypatch.setattr(ledger, "_BETWEEN_WRITES_S", 0.03)
     monkeypatch.setattr(ledger, "_BETWEEN_COPIES_S", 0.1)
 
 

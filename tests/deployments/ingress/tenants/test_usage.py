@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import msgspec
 import redis as redis_py
 
+from guiderail.cluster.client.usage import print_usage
 from guiderail.cluster.local.ports import free_ports
 from guiderail.cluster.local.private_redis import prepare_redis, redis_error
 from guiderail.deployments.ingress.tenants import ledger
@@ -77,6 +78,39 @@ async def test_nothing_is_lost_or_doubled_through_outages_and_restarts(tmp_path,
         await front.stop(two)
     async with two_ingresses(tmp_path, redis.url, a={}) as next_cluster:
         assert await counts(next_cluster.ingresses[0]) == (5, 50, 25)
+
+
+async def test_either_store_is_enough_and_with_neither_there_is_no_report(tmp_path, redis):
+    def no_head(*_):
+        raise OSError("no head")
+
+    async with two_ingresses(tmp_path, redis.url, a={}) as front:
+        one, two = front.ingresses
+        front.copies.put = front.copies.read = no_head
+        await one.ask("a", **TEN)
+        await front.stop(one)
+        assert await counts(two) == (1, 10, 5)
+        redis.stop()
+        assert (await two.get("ops", "/usage")).status_code == 503
+
+
+async def test_the_command_prints_whole_figures_and_warns_of_a_partial_report(tmp_path, capsys):
+    async with two_ingresses(tmp_path, None, a={}) as front:
+        one = front.ingresses[0]
+        for model in ("m", "next"):
+            await one.ask("a", **TEN | {"model": model, "prompt": [500] * 1000})
+        await one.ask("plain", **TEN)
+        print_usage((await one.get("ops", "/usage")).json(), as_json=False)
+    printed = capsys.readouterr()
+    assert [line.split()[:4] for line in printed.out.splitlines()] == [
+        ["Tenant", "Model", "Requests", "Prompt"],
+        ["(none)", "m", "1", "10"],
+        ["a", "m", "1", "1,000"],
+        ["a", "next", "1", "1,000"],
+        ["a", "(all)", "2", "2,000"],
+        ["ops", "(all)", "0", "0"],
+    ]
+    assert "without Redis" in printed.err
 
 
 async def test_old_pages_are_folded_into_one_by_ingresses_that_race(tmp_path, redis):
