@@ -47,6 +47,15 @@ IMAGE_PIXELS = 64_000_000
 ALL_IMAGE_PIXELS = 500_000_000
 """A small file can unpack to gigabytes, and an engine holds all of a request's images at once."""
 
+RECORD_EXPIRY_S = 86_400
+KEPT_RECORDS = 20_000
+"""Of each owner, and as many conversations."""
+WAITING_RECORDS = 10_000
+"""At an ingress, while Redis does not take them."""
+SCORED_REQUESTS = 1000
+"""Of one conversation."""
+TALLY_EXPIRY_S = 7_776_000
+
 
 def enforce(count: int, limit: int, what: str, param: str | None, *, status: int = 400) -> None:
     if count > limit:

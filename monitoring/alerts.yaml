@@ -24,6 +24,11 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.route }} sends the callers of {{ $labels.model }} to other arms"
+      - alert: GuiderailGuardTripped
+        expr: max by (route, model) (ray_guiderail_guard_tripped) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.model }} fails, so {{ $labels.route }} gives it no traffic until the next apply"
       - alert: GuiderailReplicaLost
         expr: sum by (model) (increase(ray_guiderail_resumes_total[15m])) > 0
         labels: {severity: ticket}

@@ -61,6 +61,8 @@ class Prepared(_Message, frozen=True, tag=1):
     quick_grammar: bool = False
     left_out: tuple[str, ...] = ()
     """What the model is not shown, each as `KIND` or `KIND:NAME`."""
+    compile_s: float = 0.0
+    """The last part of the preparation, which went on the constraint."""
 
     @property
     def size(self) -> int:
@@ -148,6 +150,16 @@ class TokenLogprobs(_Message, frozen=True):
     """The likeliest token ids with their logprobs, best first."""
 
 
+class TurnFacts(_Message, frozen=True):
+    """What only the engine knows of an attempt."""
+
+    prefill_s: float
+    """From its first step to its first token."""
+    pauses: int = 0
+    sources: dict[str, int] | None = None
+    """The prompt tokens that were not computed, where the engine can read KV from elsewhere."""
+
+
 class Delta(_Message, frozen=True, tag=5):
     """Sent for every engine step, so it stays small. The last one holds the stop token."""
 
@@ -161,6 +173,8 @@ class Delta(_Message, frozen=True, tag=5):
     """Of each prompt token after the first; on the first delta only."""
     lease: Lease | None = None
     """On a prefiller's last delta."""
+    facts: TurnFacts | None = None
+    """On the first delta with a token, and on the last."""
 
 
 class Holdings(_Message, frozen=True):

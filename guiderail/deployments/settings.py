@@ -6,7 +6,7 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from guiderail.parsers.family import GrammarLevel
 
@@ -29,6 +29,7 @@ Positive = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Gigabytes = Annotated[float, Field(gt=0, le=1e9, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
 def prefill_pool(model: str) -> str:
@@ -230,11 +231,45 @@ class TenantSettings(Settings):
 _PLAIN_TENANT = TenantSettings()
 
 
+class Guard(Settings):
+    """A rate that is left out is not watched."""
+
+    canary: str
+    max_error_rate: Rate | None = None
+    max_misfit_rate: Rate | None = None
+    min_conversations: Positive = 50
+
+    @model_validator(mode="after")
+    def _watches_something(self) -> Self:
+        if self.max_error_rate is None and self.max_misfit_rate is None:
+            raise ValueError("give `max_error_rate`, `max_misfit_rate` or both")
+        return self
+
+
+class Tracing(Settings):
+    otlp_endpoint: str | None = None
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _is_an_http_url(cls, url: str | None) -> str | None:
+        if url and "@" in url:
+            raise ValueError(
+                "would show its password in Ray's dashboard and logs; "
+                "set OTEL_EXPORTER_OTLP_HEADERS on the nodes instead"
+            )
+        if url and not re.fullmatch(r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?(/[^\s?#]*)?", url):
+            raise ValueError("should be a collector's OTLP/HTTP URL, such as http://127.0.0.1:4318")
+        return url or None
+
+
 class ServingSettings(Settings):
     """The top-level keys of the config that the front deployments read."""
 
     models: dict[str, ModelSettings]
     routes: dict[str, dict[str, Weight]] = {}
+    guards: dict[str, Guard] = {}
+    """By route."""
+    tracing: Tracing = Tracing()
     redis_url: str | None = None
     responses_redis_url: str | None = None
     grammars: GrammarSettings = GrammarSettings()
@@ -267,3 +302,5 @@ class FrontSettings(ServingSettings):
     keys_required: bool = False
     """The API listens beyond loopback: an ingress that finds no keys must refuse everybody."""
     cors_origins: list[str] = []
+    applied: str = ""
+    """When a config with guards was applied or rendered. Each time, they start afresh."""

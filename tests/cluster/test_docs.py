@@ -15,7 +15,14 @@ from guiderail import limits
 from guiderail.cluster.commands.cli import app
 from guiderail.cluster.config.cluster_config import Config, load_config
 from guiderail.deployments.engine.vllm_fields import engine_fields
-from guiderail.deployments.settings import Handoff, ModelSettings, Pin, Replicas, TenantSettings
+from guiderail.deployments.settings import (
+    Guard,
+    Handoff,
+    ModelSettings,
+    Pin,
+    Replicas,
+    TenantSettings,
+)
 from tests.support import manual
 from tests.support.cluster import GUIDERAIL, environment
 from tests.support.manual import PAGES, ROOT
@@ -50,7 +57,7 @@ def subcommands(command, words=("guiderail",)):
         yield from subcommands(child, (*words, name))
 
 
-SECTIONS = Config, ModelSettings, Replicas, TenantSettings
+SECTIONS = Config, ModelSettings, Replicas, TenantSettings, Guard
 KEYS = {key for section in SECTIONS for key in keys(section)} - {"pin", "handoff"}  # ours to set
 
 

@@ -57,6 +57,8 @@ def test_operating(run):
     output = run("operations")
     assert '"status":"ok"' in output
     assert "Nothing to change." in output
+    assert re.search(r"(?m)^Score .*0\.8 \(", output)
+    assert re.search(r"(?m)^decode .*\|", output)
 
 
 def test_the_reference_lists_every_metric_and_no_other(cluster):

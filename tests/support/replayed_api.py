@@ -143,6 +143,9 @@ class ReplayedPipeline:
     def release(self, entry):
         self.entry = entry
 
+    def address(self, addressee, caller):
+        pass
+
     async def tokenize(self, model, prompt, caller):
         return Tokenized(_token_ids(_family(model), _opened(prompt)), 8192)
 

@@ -35,6 +35,7 @@ class Engines:
         self.requests, self.held = [], Counter()
         self.holds_at = self.lost_at = None
         self.is_full = False
+        self.fails = lambda model, request: False
         self.go_on = asyncio.Event()
 
     def load(self, name="replica"):
@@ -51,6 +52,8 @@ class Engines:
         try:
             last = request.sampling.max_tokens
             yield Admitted(replica, count_ids(request.prepared.prompt), last)
+            if self.fails(model, request):
+                yield Delta([], "error")
             for written in range(len(request.generated), last):
                 if written == self.holds_at:
                     await self.go_on.wait()
@@ -72,6 +75,9 @@ class _Pools:
 
     def view(self, model):
         return self._views[model]
+
+    def wake(self, model, most_s):
+        pass
 
     async def watch(self, model):
         reports = {name: (time.time(), self._engines.load(name)) for name in ("one", "two")}

@@ -60,6 +60,10 @@ class Changeover:
             old, new = (_reloading_keys(apps[name]) for apps in (self._current, self._wanted))
             keys = sorted(key for key in old | new if old.get(key) != new.get(key))
             steps[name] = f"reloads, for its {', '.join(keys) or 'unfinished change'}"
+        if FRONT_APP in steps.keys() & self._current.keys() and _applied(self._wanted):
+            is_same = _is_same(*map(_unstamped_front, (self._wanted, self._current)))
+            besides = "" if is_same else "changes in place, and "
+            steps[FRONT_APP] = f"{besides}starts its guards afresh"
         steps |= dict.fromkeys(self.removed, "is removed")
         return [f"{name} {step}" for name, step in steps.items()]
 
@@ -159,6 +163,18 @@ def _engine(app: Json) -> Json:
 
 def _front_models(apps: Apps) -> list[Json]:
     return [pool["user_config"]["models"] for pool in apps[FRONT_APP]["deployments"]]
+
+
+def _applied(apps: Apps) -> str | None:
+    settings: dict[str, str] = apps[FRONT_APP]["deployments"][0]["user_config"]
+    return settings.get("applied")
+
+
+def _unstamped_front(apps: Apps) -> Json:
+    front = copy.deepcopy(apps[FRONT_APP])
+    for pool in front["deployments"]:
+        pool["user_config"].pop("applied", None)
+    return front
 
 
 def _is_same(wanted: Json, deployed: Json | None) -> bool:

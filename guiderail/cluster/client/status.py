@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Any
 
 import httpx
@@ -59,6 +60,7 @@ def collect_status(dashboard: Dashboard, url: str | None) -> Json:
         "models": models,
         "front": {name: _deployment(d) for name, d in apps[FRONT_APP]["deployments"].items()},
         "arms": live.get("arms", []),
+        "guards": live.get("guards", {}),
         "cache": live.get("cache") or {},
         "troubles": troubles,
         "warning": warning,
@@ -130,8 +132,11 @@ def ask_api(url: str, path: str, key: str | None, key_variable: str) -> Any:
         )
         if response.status_code == 401:
             raise ClusterError(f"set {key_variable} to a key of the API.")
+        # This header tells the API's own refusal from that of a proxy or another server.
+        if response.is_error and "request-id" in response.headers:
+            raise ClusterError(response.json()["error"]["message"])
         return response.raise_for_status().json()
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError) as error:
         raise ClusterError(f"{url} failed (see --url): {error}") from None
 
 
@@ -175,11 +180,24 @@ def print_status(status: Json, *, as_json: bool) -> None:
     for table in tables:
         if table.row_count:
             console.print("", table)
+    for route, guard in status.get("guards", {}).items():
+        console.print(f"\n{guard_state(route, guard)}")
     for name, details in (status["models"] | status["front"]).items():
         if details["message"]:
             console.print(f"\n{name}: {last_exception(details['message'])}")
     if status["warning"]:
         console.print(f"\n{status['warning']}")
+
+
+def guard_state(route: str, guard: Json) -> str:
+    canary, reason = guard["canary"], guard["reason"]
+    if guard["tripped"]:
+        at = datetime.fromtimestamp(guard["tripped_at"], UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+        held = "Its weight is 0 until the next apply."
+        return f"The guard of {route} stopped {canary} at {at}: {reason}. {held}"
+    seen = f"{guard['conversations']:,} conversations, and needs {guard['min_conversations']:,}"
+    doubt = f" It holds back: {reason}." if reason else ""
+    return f"The guard of {route} watches {canary}. It has seen {seen}.{doubt}"
 
 
 _ARM_COLUMNS = {
@@ -188,6 +206,7 @@ _ARM_COLUMNS = {
     "weight": "Weight",
     "requests": "Requests",
     "errors": "Errors",
+    "refusals": "Refusals",
     "fallbacks": "Fallbacks",
     "first_token_s": "First token, s",
     "tokens_per_s": "Tokens/s",

@@ -1,10 +1,12 @@
 """The `guiderail` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import json
 import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
@@ -154,6 +156,52 @@ def connect_agent(
     settings, advice = agent_settings(agent, url, model)
     print(settings)
     print(advice, file=sys.stderr)
+
+
+@app.command()
+def explain(
+    request: Annotated[str, typer.Argument(help="Its x-request-id, or its response's id.")],
+    tenant: Annotated[str | None, typer.Option(help="If several have sent that id.")] = None,
+    address: Address = None,
+    token: Token = None,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw a request's record as a timeline."""
+    from guiderail.cluster.client.dashboard import connect
+    from guiderail.cluster.client.explain import explained
+    from guiderail.cluster.client.status import ask_cluster
+
+    path = f"/records/{_in_url(request)}{f'?tenant={_in_url(tenant)}' if tenant else ''}"
+    record = ask_cluster(connect(address, token), url, path)
+    print(json.dumps(record, indent=2) if as_json else explained(record))
+
+
+@app.command()
+def compare(
+    route: str,
+    html: Annotated[Path | None, typer.Option(help="Also write a page with plots.")] = None,
+    address: Address = None,
+    token: Token = None,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a route's arms side by side, and the winner if there is one."""
+    from guiderail.cluster.client.compare import print_comparison, write_page
+    from guiderail.cluster.client.dashboard import connect
+    from guiderail.cluster.client.status import ask_cluster
+
+    report = ask_cluster(connect(address, token), url, f"/compare/{_in_url(route)}")
+    if html:
+        write_page(report, html)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_comparison(report)
+
+
+def _in_url(name: str) -> str:
+    return quote(name, safe="", errors="replace")
 
 
 @app.command()

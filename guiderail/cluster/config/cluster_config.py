@@ -208,6 +208,7 @@ def _broken_rules(config: Config) -> Iterator[tuple[Key, str]]:
         for arm in weights:
             if arm not in config.models:
                 yield ("routes", route, arm), f"no such model; {suggestion(arm, config.models)}"
+    yield from _guard_faults(config)
     yield from _tenant_faults(config, named)
 
 
@@ -224,6 +225,18 @@ def _tenant_faults(config: Config, named: dict[str, str]) -> Iterator[tuple[Key,
                 yield ("tenants", name, "models"), f"no model or route is `{model}`; {advice}"
             elif named[model] != model:
                 yield ("tenants", name, "models"), f"`{model}` is an alias; list `{named[model]}`"
+
+
+def _guard_faults(config: Config) -> Iterator[tuple[Key, str]]:
+    for route, guard in config.guards.items():
+        weights, key = config.routes.get(route), ("guards", route, "canary")
+        if weights is None:
+            advice = suggestion(route, config.routes) if config.routes else "add it under `routes`"
+            yield key[:2], f"no such route; {advice}"
+        elif guard.canary not in weights:
+            yield key, f"is no arm of `{route}`; {suggestion(guard.canary, weights)}"
+        elif not any(weight for arm, weight in weights.items() if arm != guard.canary):
+            yield key, f"`{route}` needs another arm with a weight above 0, to take its traffic"
 
 
 def _variable_faults(parent: Key, variables: dict[str, str]) -> Iterator[tuple[Key, str]]:

@@ -5,6 +5,7 @@ bounds in place. So `args` hold only what must reload a model, and the front has
 """
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -138,6 +139,7 @@ def _front_app(config: Config, site: Site) -> Json:
         "responses_redis_url": None if has_password(responses_url) else responses_url,
         "keys_required": keys_required(config, site),
         "cors_origins": config.http.cors_origins,
+        "applied": datetime.now(UTC).isoformat() if config.guards else "",
     }
     settings = FrontSettings.model_validate(shared | decided)
     user_config = settings.model_dump(mode="json", exclude_defaults=True)

@@ -24,6 +24,7 @@ from guiderail.deployments.engine.step_counts import StepCounts
 from guiderail.deployments.engine.step_watch import SLOWEST_TOKEN_S, StepWatch
 from guiderail.deployments.engine.thinking_budget import BudgetKeeper
 from guiderail.deployments.engine.ticker import Ticker
+from guiderail.deployments.engine.turn_facts import keep_sources, turn_facts
 from guiderail.deployments.engine.vllm_request import (
     engine_input,
     prompt_logprobs,
@@ -91,6 +92,8 @@ class EngineReplica:
             warm_keys=warm_keys,
             stat_loggers=[*stat_loggers, lambda *_: counts],
         )
+        if self._llm.vllm_config.kv_transfer_config:
+            keep_sources(self._llm.output_processor)
         self._started_at = time.time()
         # With data parallelism on Ray, the engines are actors and it has no processes.
         self._cores = getattr(self._llm.engine_core.resources.engine_manager, "processes", ())
@@ -288,7 +291,9 @@ class EngineReplica:
         of_prompt = None
         if request.sampling.prompt_logprobs is not None and output.prompt_logprobs:
             of_prompt = prompt_logprobs(output, request.sampling.prompt_logprobs)
-        return Delta(completion.token_ids, completion.finish_reason, cached, logprobs, of_prompt)
+        reason = completion.finish_reason
+        facts = turn_facts(output) if cacheable or reason else None
+        return Delta(completion.token_ids, reason, cached, logprobs, of_prompt, facts=facts)
 
     def _is_dead(self) -> bool:
         return bool(self._llm.errored) or self._ticker.stalled

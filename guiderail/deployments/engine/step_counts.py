@@ -10,6 +10,10 @@ from guiderail.deployments.messages import PROMPT_SOURCES
 _TIERS = {"host": "host", "disk": "directory"}
 
 
+def source_name(in_vllm: str) -> str:
+    return _TIERS.get(in_vllm, "transferred")
+
+
 class StepCounts(StatLoggerBase):
     def __init__(self) -> None:
         self._by_rank: dict[int, Any] = {}
@@ -48,7 +52,7 @@ class StepCounts(StatLoggerBase):
                 self.accepted_tokens += drafts.num_accepted_tokens
             if (reads := scheduler_stats.connector_prefix_cache_stats) is not None:
                 for source, tokens in reads.hits_by_source.items():
-                    self.prompt_tokens[_TIERS.get(source.value, "transferred")] += tokens
+                    self.prompt_tokens[source_name(source.value)] += tokens
 
     def log_engine_initialized(self) -> None:
         pass

@@ -7,34 +7,52 @@ import time
 from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from guiderail.deployments.ingress.http.keys import count_tenants
 from guiderail.deployments.ingress.record import Entry
+from guiderail.deployments.ingress.records.guards import Guards
+from guiderail.deployments.ingress.records.inquiries import Inquiries
+from guiderail.deployments.ingress.records.ledger import BATCH_S, NO_KEY, Filing, Ledger
 from guiderail.deployments.ingress.records.meters import ArmTotals, Meters
 from guiderail.deployments.ingress.records.runs import note_run, rounded
 from guiderail.deployments.ingress.routing.replica_order import REASONS_TO_MOVE
 from guiderail.deployments.ingress.streams.run import EngineRun
+from guiderail.deployments.ingress.verdict.conversations import add_request
 from guiderail.deployments.settings import FrontSettings
 
-logger = logging.getLogger("ray.serve")
+if TYPE_CHECKING:
+    from guiderail.deployments.ingress.records.spans import Spans
 
-BATCH_S = 0.5
+logger = logging.getLogger("ray.serve")
 
 _to_json = msgspec.json.Encoder().encode
 
 
 class Accounts:
+    """The log, the counters and Redis hear of requests in batches."""
+
     def __init__(self) -> None:
         self.listeners: list[Callable[[Entry], None]] = []
         """Each gets every request once, with its record complete."""
+        self.revisions: dict[str, str] = {}
         self._meters = Meters()
-        self._revisions: dict[str, str] = {}
-        self._lines: list[bytes] = []
+        self._ledger = Ledger(self._meters.count_lost)
+        self.guards = Guards(self._ledger, count_tenants)
+        self.inquiries = Inquiries(self._ledger, self.guards, self._meters, self._flush)
+        self._spans: Spans | None = None
+        self._otlp_endpoint: str | None = None
+        self._batch: list[Filing] = []
 
-    def configure(self, settings: FrontSettings) -> None:
-        self._revisions |= {name: model.fingerprint() for name, model in settings.models.items()}
+    async def configure(self, settings: FrontSettings) -> None:
+        await self._trace_to(settings.tracing.otlp_endpoint)
+        self._ledger.use(settings.responses_redis_url_on_node())
+        await self.guards.configure(settings)
+        self.inquiries.settings = settings
+        self.revisions |= {name: model.fingerprint() for name, model in settings.models.items()}
         own_routes = {name: {name: 1.0} for name in settings.models}
         for route, arms in (own_routes | settings.routes).items():
             for model in arms:
@@ -55,24 +73,50 @@ class Accounts:
         entry.holds -= 1
         if entry.holds > 0:
             return
-        record = entry.record
+        record, edit = entry.record, None
         record.request_id, record.route = entry.request_id, entry.route
-        record.revision = self._revisions.get(record.arm or "")
         record.seconds.total = rounded(time.monotonic() - entry.started_at)
-        if not self._lines:
+        if record.arm:
+            revision = self.revisions.get(record.arm)
+            record.revision = record.revision or revision
+            watches = self.guards.watches(record) if record.revision == revision else []
+            edit = partial(add_request, record, self.revisions.get(record.own_arm or ""), watches)
+        if not self._batch:
             # In a context of its own, or Serve would mark the batch as this request's.
             loop = asyncio.get_running_loop()
-            loop.call_later(BATCH_S, self.flush, context=contextvars.Context())
-        self._lines.append(_to_json(record))
+            loop.call_later(BATCH_S, self._flush, context=contextvars.Context())
+        self._batch.append(Filing(entry.owner or NO_KEY, record, _to_json(record).decode(), edit))
         self._meters.count(record)
+        if self._spans:
+            self._spans.send(entry)
         for listener in self.listeners:
             listener(entry)
 
-    def flush(self) -> None:
-        lines, self._lines = self._lines, []
-        if lines:
-            logger.info("Ended requests:\n%s", b"\n".join(lines).decode())
+    async def close(self) -> None:
+        """When the ingress stops, after its last request."""
+        self.guards.close()
+        self._flush()
+        await asyncio.gather(self._ledger.close(), self._trace_to(None))
+
+    def _flush(self) -> None:
+        batch, self._batch = self._batch, []
+        if batch:
+            logger.info("Ended requests:\n%s", "\n".join(filing.text for filing in batch))
+            self._ledger.file(batch)
         self._meters.publish()
+
+    async def _trace_to(self, endpoint: str | None) -> None:
+        if endpoint != self._otlp_endpoint:
+            old, self._otlp_endpoint = self._spans, endpoint
+            self._spans = await asyncio.to_thread(_spans_to, endpoint) if endpoint else None
+            if old:
+                await asyncio.to_thread(old.close)
+
+
+def _spans_to(endpoint: str) -> "Spans":
+    from guiderail.deployments.ingress.records.spans import Spans
+
+    return Spans(endpoint)
 
 
 def arm_report(

@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
+import msgspec
+
+from guiderail import limits
 from guiderail.deployments.ingress.record import Entry
 from guiderail.deployments.ingress.troubles import Troubles
 from guiderail.parsers.dialects.encoding import Source
 from guiderail.parsers.dialects.generation import Generation, Step
+
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=limits.NAME_CHARACTERS)]
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,34 @@ class Caller:
     def may_read(self, tenant: str | None) -> bool:
         """A tenant's usage and records. None stands for the keys that have no tenant."""
         return self.admin or tenant == self.tenant
+
+
+class Addressee(NamedTuple):
+    """What chooses an arm, of a body that was refused."""
+
+    model: str
+    user: str | None
+    cache_key: str | None
+    opening: str
+
+
+class Feedback(msgspec.Struct):
+    """A score, and either the request or the conversation that it is for."""
+
+    score: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    request_id: _Name | None = None
+    session_id: _Name | None = None
+
+
+class Records(Protocol):
+    """Each method raises RequestError, with status 503 without Redis."""
+
+    async def explain(self, given_id: str, caller: Caller, tenant: str | None) -> dict[str, Any]:
+        """A request's record, by its own id or its response's."""
+
+    async def score(self, feedback: Feedback, caller: Caller) -> None: ...
+
+    async def compare(self, route: str, caller: Caller) -> dict[str, Any]: ...
 
 
 class Run(Source, Protocol):
@@ -83,6 +116,12 @@ class Pipeline(Protocol):
 
     def release(self, entry: Entry) -> None:
         """Gives up a hold on a request. With the last, the request ends and has its record."""
+
+    def address(self, addressee: Addressee, caller: Caller) -> None:
+        """Gives the record of a request that will not be opened the arm that it would have had."""
+
+    @property
+    def records(self) -> Records: ...
 
     async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized: ...
 

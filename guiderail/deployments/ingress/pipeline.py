@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, arm_report, moves_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.census import Census
-from guiderail.deployments.ingress.contract import Caller, PackedPrompt, Tokenized
+from guiderail.deployments.ingress.contract import Addressee, Caller, PackedPrompt, Tokenized
 from guiderail.deployments.ingress.journal import Arm, Journal
 from guiderail.deployments.ingress.prompts import Prompts
 from guiderail.deployments.ingress.record import Entry, conversation_id
@@ -51,6 +52,7 @@ class ClusterPipeline:
         self._pools = Pools()
         self._prompts = Prompts(preprocessor, self._catalog, self.context)
         self.accounts = Accounts()
+        self.records = self.accounts.inquiries
         self.tenancy = Tenancy(RayCopies(), _count_ingresses)
         self.accounts.listeners.append(self.tenancy.count)
         self._redis = RedisWatch(Gauge("guiderail_redis_down", "1 while Redis is silent.").set)
@@ -63,16 +65,16 @@ class ClusterPipeline:
         await self._redis.use({"redis_url": redis_url, "responses_redis_url": responses_url})
         await asyncio.gather(*map(self._pools.watch, _pool_names(settings)))
         await self._catalog.update(models)
+        await self.accounts.configure(settings)
         self.settings = settings
         self._pools.homes.use(redis_url)
         self._prompts.compile_timeout_s = settings.grammars.compile_timeout_s
-        self.accounts.configure(settings)
         self.tenancy.configure(settings)
 
     async def close(self) -> None:
         """Writes what has been counted and not yet written."""
-        self.accounts.flush()
         await self.tenancy.close()
+        await self.accounts.close()
 
     def model_names(self) -> list[str]:
         return [*self.settings.models, *self.settings.routes]
@@ -88,9 +90,7 @@ class ClusterPipeline:
                 raise RequestError(message, code="model_not_found", status=404)
             caller.entry.take_over()
         else:
-            route = served_name(self.settings, generation.model, caller.tenant)
-            arms = self._arms(route, caller, generation.user or conversation)
-            self._note_arm(caller, route, arms[0], conversation)
+            route, arms = self._place(generation, conversation, caller)
         views = {arm: self._pools.view(arm) for arm in arms}
         prefillers = {
             arm: self._pools.view(prefill_pool(arm))
@@ -126,6 +126,12 @@ class ClusterPipeline:
 
     def release(self, entry: Entry) -> None:
         self.accounts.release(entry)
+
+    def address(self, addressee: Addressee, caller: Caller) -> None:
+        with suppress(RequestError):
+            self._place(
+                addressee, conversation_name(caller, addressee, addressee.cache_key), caller
+            )
 
     async def tokenize(self, model: str, prompt: PackedPrompt, caller: Caller) -> Tokenized:
         arm = self._arms(model, caller, conversation_name(caller, prompt))[0]
@@ -174,18 +180,21 @@ class ClusterPipeline:
             self._publisher = asyncio.create_task(publish_troubles(self._all_troubles, gauge))
 
     async def status(self) -> dict[str, Any]:
-        settings = self.settings
-        totals, caches, *loads = await asyncio.gather(
+        settings, guards = self.settings, self.accounts.guards
+        guarded, totals, caches, *loads = await asyncio.gather(
+            guards.report(),
             _ingresses_totals(),
             broadcast(self._grammar_service, "stats"),
             *map(self._pools.loads, _pool_names(settings)),
         )
+        routes = {route: guards.weights(route, arms) for route, arms in settings.routes.items()}
         return {
             "models": {
                 name: {"replicas": list(map(_shown, pool)), "moves": moves_report(name, totals)}
                 for name, pool in zip(_pool_names(settings), loads, strict=True)
             },
-            "arms": arm_report(settings.routes, totals),
+            "arms": arm_report(routes, totals),
+            "guards": guarded,
             "cache": caches[0] if caches else {},
             "redis_is_down": self._redis.is_down,
             "troubles": await self._all_troubles(),
@@ -200,10 +209,11 @@ class ClusterPipeline:
 
     def _arms(self, name: str, caller: Caller, identity: str) -> list[str]:
         name = served_name(self.settings, name, caller.tenant)
-        weights = self.settings.routes.get(name)
+        weights: Mapping[str, float] | None = self.settings.routes.get(name)
         if weights is None:
             return [name]
         if caller.pinned_arm is None:
+            weights = self.accounts.guards.weights(name, weights)
             return order_arms(name, weights, caller.session or identity)
         check_pin(self.settings, caller.tenant, caller.pinned_arm)
         if caller.pinned_arm not in weights:
@@ -211,11 +221,19 @@ class ClusterPipeline:
             raise RequestError(message, param="x-guiderail-arm")
         return [caller.pinned_arm]
 
-    def _note_arm(self, caller: Caller, route: str, arm: str, conversation: str) -> None:
-        entry, is_pinned = caller.entry, caller.pinned_arm and route in self.settings.routes
+    def _place(
+        self, asked: Generation[PackedPrompt] | Addressee, conversation: str, caller: Caller
+    ) -> tuple[str, list[str]]:
+        """The route and its arms in order, which also go into the request's record."""
+        route = served_name(self.settings, asked.model, caller.tenant)
+        arms = self._arms(route, caller, asked.user or conversation)
+        entry, record = caller.entry, caller.entry.record
         entry.request_id, entry.route = caller.request_id, route
-        entry.record.arm, entry.record.placing = arm, "pinned" if is_pinned else "weighted"
-        entry.record.conversation = conversation_id(entry.owner, conversation)
+        record.arm, record.revision = arms[0], self.accounts.revisions[arms[0]]
+        is_pinned = caller.pinned_arm and route in self.settings.routes
+        record.placing = "pinned" if is_pinned else "weighted"
+        record.conversation = conversation_id(entry.owner, conversation)
+        return route, arms
 
     async def _all_troubles(self) -> dict[str, object]:
         missing = await self.missing_models()

@@ -34,14 +34,12 @@ class Phase(msgspec.Struct, gc=False):
 
 
 class Tokens(msgspec.Struct, gc=False):
-    """`prompt` is the sum of the next three."""
-
     prompt: int = 0
     cached: int = 0
-    transferred: int = 0
-    computed: int = 0
     completion: int = 0
     reasoning: int = 0
+    sources: dict[str, int] = {}
+    """The prompt's, by `PROMPT_SOURCES`. Empty before a first token."""
 
 
 class Seconds(msgspec.Struct, gc=False):
@@ -82,10 +80,13 @@ class Record(msgspec.Struct):
     """Whether the arm had a say. Every arm would have got the same refusal before that."""
     constraint: str | None = None
     choices: int = 0
+    finish_reasons: list[str] = []
     replicas: list[str] = []
     tokens: Tokens = msgspec.field(default_factory=Tokens)
     seconds: Seconds = msgspec.field(default_factory=Seconds)
     resumes: int = 0
+    pauses: int = 0
+    """In the last engine of each choice: for another tenant, or for want of KV."""
     calls: int = 0
     misfit_calls: int = 0
     answers: int = 0

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from pickle import PickleBuffer
@@ -96,14 +97,17 @@ class Preprocessor(Linked):
             done = await self._in_thread(work, family)
         if isinstance(done, bytes):
             return done
-        prepared, terms = done
+        (prepared, terms), rendered_at = done, time.monotonic()
         if isinstance(terms, Conversation) and lark_grammars(terms):
             (constraint, quick), unenforced = await self._with_lark(request, terms, family)
             labels = {label("grammar", name): None for name in unenforced[:_MOST_NAMED_GRAMMARS]}
             prepared = replace(prepared, left_out=(*prepared.left_out, *labels))
         else:
             constraint, quick = await self._constraint(request, terms, family)
-        return messages.encode(replace(prepared, constraint=constraint, quick_grammar=quick))
+        if constraint:
+            grammar = {"constraint": constraint, "quick_grammar": quick}
+            prepared = replace(prepared, **grammar, compile_s=time.monotonic() - rendered_at)
+        return messages.encode(prepared)
 
     async def _with_lark(
         self, request: PrepareRequest, terms: Conversation, family: Family

@@ -22,6 +22,17 @@ class SourceScheduler(Scheduler):
 
         self.connector.get_external_cache_hit_sources = note_read
 
+    def update_from_output(self, step: Any, result: Any) -> Any:
+        """A request's first output also says where its KV was read, in a field that is unused."""
+        reads = {request.request_id: sources for request, (_, sources) in self._reads.items()}
+        by_client = super().update_from_output(step, result)
+        for outputs in by_client.values() if reads else ():
+            for output in outputs.outputs:
+                if output.prefill_stats and output.prefill_stats.num_external_cached_tokens:
+                    sources = reads.get(output.request_id, {}).items()
+                    output.trace_headers = {source.value: str(count) for source, count in sources}
+        return by_client
+
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         used: Counter[Any] = Counter()
         for request, (prefill, sources) in list(self._reads.items()):

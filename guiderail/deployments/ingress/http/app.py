@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import cache, partial
 from typing import Any, Literal, NoReturn, TypedDict
 
@@ -10,9 +11,12 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from guiderail import versions
-from guiderail.deployments.ingress.contract import Pipeline
+from guiderail.deployments.ingress.contract import Feedback, Pipeline
+from guiderail.deployments.ingress.http.addressee import addressee, without_history
 from guiderail.deployments.ingress.http.bodies import (
+    Body,
     Packed,
+    by_size,
     packed,
     receive,
     to_detokenize,
@@ -30,6 +34,7 @@ from guiderail.deployments.ingress.routing.arms import served_name
 from guiderail.deployments.ingress.tenants.rights import readable, status_for
 from guiderail.deployments.ingress.troubles import Troubles
 from guiderail.deployments.settings import FrontSettings
+from guiderail.errors import RequestError
 from guiderail.parsers.dialects import tokenizing
 from guiderail.parsers.dialects.anthropic.decoder import (
     MessagesRequest,
@@ -46,7 +51,7 @@ from guiderail.parsers.dialects.completions import (
     decode_completion,
 )
 from guiderail.parsers.dialects.encoding import Decoded
-from guiderail.parsers.dialects.fields import read, unsupported
+from guiderail.parsers.dialects.fields import read, read_body, unsupported
 from guiderail.parsers.dialects.models import ModelCard, ModelList, model_card
 from guiderail.parsers.dialects.responses import side_routes
 from guiderail.parsers.dialects.responses.decoder import ResponsesRequest
@@ -68,6 +73,11 @@ class Deleted(TypedDict):
     id: str
     object: Literal["response"]
     deleted: bool
+
+
+class Scored(TypedDict):
+    object: Literal["feedback"]
+    score: float
 
 
 def create_app(
@@ -103,6 +113,10 @@ async def _decode(request: Request, decode: Callable[[Json], Decoded]) -> Packed
     return await (await receive(request)).decode(partial(packed, decode))
 
 
+def _feedback(body: Body) -> Feedback:
+    return read_body(body.json(), Feedback, {})
+
+
 def _route(method: str, path: str, response: Any, body: Any = None, streams: bool = False) -> Any:
     """Serves a method of `_Endpoints`, and lists it on the OpenAPI page."""
 
@@ -123,18 +137,20 @@ class _Endpoints:
     @_route("POST", "/v1/chat/completions", ChatCompletion, ChatRequest, streams=True)
     async def chat(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Chat Completions API."""
-        return self._reply(request, await _decode(request, decode_chat))
+        return await self._generate(request, decode_chat)
 
     @_route("POST", "/v1/responses", ResponseObject, ResponsesRequest, streams=True)
     async def respond(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Responses API."""
-        return self._reply(request, await self._stored(request).decode(await receive(request)))
+        async with self._decoding(request, without_history) as body:
+            asked = await self._stored(request).decode(body)
+        return self._reply(request, asked)
 
     @_route("POST", "/v1/responses/compact", side_routes.CompactedResponse, ResponsesRequest)
     async def compact(self, request: Request) -> Response:
         """A summary that takes the place of a conversation in later requests."""
-        body = await receive(request)
-        asked = await self._stored(request).decode(body, side_routes.asking_to_compact)
+        async with self._decoding(request, without_history) as body:
+            asked = await self._stored(request).decode(body, side_routes.asking_to_compact)
         return self._reply(request, asked, side_routes.compacted)
 
     @_route("POST", "/v1/responses/input_tokens", side_routes.InputTokens, ResponsesRequest)
@@ -170,7 +186,7 @@ class _Endpoints:
     @_route("POST", "/v1/messages", AnswerMessage, MessagesRequest, streams=True)
     async def message(self, request: Request) -> Response:
         """The next turn of a conversation, in Anthropic's Messages API."""
-        return self._reply(request, await _decode(request, decode_message_to_answer))
+        return await self._generate(request, decode_message_to_answer)
 
     @_route("POST", "/v1/messages/count_tokens", TokenCount, MessagesRequest)
     async def count_tokens(self, request: Request) -> Response:
@@ -181,7 +197,7 @@ class _Endpoints:
     @_route("POST", "/v1/completions", Completion, CompletionRequest, streams=True)
     async def complete(self, request: Request) -> Response:
         """Goes on from text or token ids."""
-        return self._reply(request, await _decode(request, decode_completion))
+        return await self._generate(request, decode_completion)
 
     @_route("POST", "/tokenize", tokenizing.TokenizeResponse, tokenizing.TokenizeRequest)
     async def tokenize(self, request: Request) -> Response:
@@ -226,6 +242,26 @@ class _Endpoints:
         usage, caller = await self._pipeline.usage(), visitor(request.scope).caller
         return json_response(usage | {"tenants": readable(usage["tenants"], caller)})
 
+    @_route("POST", "/v1/feedback", Scored, Feedback)
+    async def feedback(self, request: Request) -> Response:
+        """Scores a request or a conversation of this API key's tenant, from 0 to 1."""
+        given = await (await receive(request)).decode(_feedback)
+        await self._pipeline.records.score(given, visitor(request.scope).caller)
+        return json_response(Scored(object="feedback", score=given.score))
+
+    @_route("GET", "/records/{id:path}", Json)
+    async def explain(self, request: Request) -> Response:
+        """A request's record, by its id or its response's. An admin may choose with tenant."""
+        given_id, tenant = request.path_params["id"], request.query_params.get("tenant")
+        caller = visitor(request.scope).caller
+        return json_response(await self._pipeline.records.explain(given_id, caller, tenant))
+
+    @_route("GET", "/compare/{route:path}", Json)
+    async def compare(self, request: Request) -> Response:
+        """A route's arms with intervals, and the winner if there is one."""
+        route, caller = request.path_params["route"], visitor(request.scope).caller
+        return json_response(await self._pipeline.records.compare(route, caller))
+
     @_route("GET", "/version", dict[str, str | None])
     async def version(self, request: Request) -> Response:
         """Guiderail's, vLLM's, Ray's and xgrammar's, on this node."""
@@ -242,6 +278,24 @@ class _Endpoints:
     async def live(self, request: Request) -> Response:
         """Whether this ingress answers, whatever the state of the engines."""
         return json_response(Live(status="ok"))
+
+    async def _generate(self, request: Request, decode: Callable[[Json], Decoded]) -> Response:
+        async with self._decoding(request, decode) as body:
+            return self._reply(request, await body.decode(partial(packed, decode)))
+
+    @asynccontextmanager
+    async def _decoding(
+        self, request: Request, decode: Callable[[Json], Decoded]
+    ) -> AsyncIterator[Body]:
+        """A body that is refused inside counts for its arm, unless it is huge."""
+        body = await receive(request)
+        try:
+            yield body
+        except RequestError:
+            find = partial(addressee, decode, body)
+            if not body.huge and (found := await by_size(body.size, find)):
+                self._pipeline.address(found, visitor(request.scope).caller)
+            raise
 
     def _names(self, request: Request) -> list[str]:
         tenant = self._settings().tenant(visitor(request.scope).caller.tenant)

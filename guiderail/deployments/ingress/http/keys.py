@@ -64,6 +64,11 @@ def read_keys(auth: AuthSettings) -> list[str]:
     return [*_environment_keys(), *(line.key for line in read_key_lines(auth))]
 
 
+def count_tenants(auth: AuthSettings) -> int:
+    """The keys that have none count as one. Raises OSError."""
+    return len({line.tenant for line in read_key_lines(auth)})
+
+
 class KeyRing:
     def __init__(self, settings: Callable[[], FrontSettings]) -> None:
         self._settings = settings

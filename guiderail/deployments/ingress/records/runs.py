@@ -10,7 +10,7 @@ def note_run(entry: Entry, run: EngineRun) -> None:
     record, course, first = entry.record, run.course, run.turns[0]
     record.arm, record.reached_arm = run.model, True
     if run.model != course.own_arm:
-        record.placing, record.own_arm = "fallback", course.own_arm
+        record.placing, record.own_arm, record.revision = "fallback", course.own_arm, None
     if run.failure:
         record.fail(run.failure)
     elif not (course.accepted and all(turn.choice.finished for turn in run.turns)):
@@ -18,14 +18,15 @@ def note_run(entry: Entry, run: EngineRun) -> None:
     if first.assignments and (constraint := first.assignments[0].request.prepared.constraint):
         record.constraint = constraint.type.value
     _note_times(record, run, entry.started_at)
-    replicas = dict(first.timeline.replicas)
+    replicas = list(first.timeline.replicas)
     for turn in run.turns:
         record.prefills += turn.state.handover.outcomes
         record.resumes += len(turn.state.losses)
-        replicas.update(turn.state.losses)  # type: ignore[arg-type]
+        record.pauses += turn.pauses
+        replicas += [name for name, _ in turn.state.losses]
         if turn.admitted:
-            replicas[turn.admitted.replica] = None
-    record.replicas = list(replicas)
+            replicas.append(turn.admitted.replica)
+    record.replicas = list(dict.fromkeys(replicas))
     if course.accepted:
         _note_output(record, run)
 
@@ -50,14 +51,23 @@ def _note_output(record: Record, run: EngineRun) -> None:
     record.tokens = Tokens(
         prompt=usage.prompt_tokens,
         cached=usage.cached_tokens,
-        computed=usage.prompt_tokens - usage.cached_tokens,
         completion=usage.completion_tokens,
         reasoning=usage.reasoning_tokens,
     )
+    sources = record.tokens.sources
+    for turn in run.turns[:: run.n]:
+        if turn.choice.generated:
+            held = turn.sources or {"gpu": turn.cached_tokens}
+            computed = turn.prompt_tokens - sum(held.values())
+            for name, count in (*held.items(), ("computed", computed)):
+                if count > 0:
+                    sources[name] = sources.get(name, 0) + count
     record.left_out = sorted({item.partition(":")[0] for item in run.left_out})
     record.moves = run.turns[0].moves  # Choices beyond the first spread out on purpose.
     for turn in run.turns:
         fit = turn.choice.fit
+        if turn.choice.finish_reason:
+            record.finish_reasons.append(turn.choice.finish_reason)
         record.calls += fit.calls
         record.answers += fit.answers
         for misfit in fit.misfits:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from guiderail.deployments import messages
-from guiderail.deployments.ingress.contract import Caller, PackedPrompt
+from guiderail.deployments.ingress.contract import Addressee, Caller, PackedPrompt
 from guiderail.deployments.settings import ServingSettings
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Conversation, PlainPrompt
@@ -53,7 +53,9 @@ def order_arms(route: str, weights: Mapping[str, float], caller: str) -> list[st
     return sorted((arm for arm, weight in weights.items() if weight > 0), key=drawn_time)
 
 
-def conversation_name(caller: Caller, prompt: PackedPrompt, cache_key: str | None = None) -> str:
+def conversation_name(
+    caller: Caller, prompt: PackedPrompt | Addressee, cache_key: str | None = None
+) -> str:
     """The one name by which a conversation gets its arm, its replica and its rank there."""
     return caller.session or caller.agent_session or cache_key or prompt.opening
 

@@ -58,6 +58,7 @@ class Choice:
         self.fit = MisfitCheck(prompt, off_loop=off_loop)
         self.generated: list[int] = []
         self.finished = False
+        self.finish_reason: str | None = None
         self._held: list[ChoiceEvent] = []
 
     @property
@@ -150,7 +151,10 @@ class Choice:
             self.fit.check_answer()
         matched = self._stops.matched if self._stops else None
         if reason == "stop" or matched is not None:
-            return Finish("tool_calls" if self.fit.calls else "stop", matched)
+            finish = Finish("tool_calls" if self.fit.calls else "stop", matched)
+            self.finish_reason = finish.reason
+            return finish
+        self.finish_reason = "length"
         # Whatever else ended the turn, the model did not, and `length` is the word for cut short.
         own_word = None if reason == "length" else reason
         written, asked = len(self.generated), self._max_tokens

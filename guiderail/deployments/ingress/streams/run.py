@@ -31,7 +31,7 @@ class EngineRun:
         self.failure: BaseException | None = None
         self.on_close: Callable[[], None] | None = None
         self._request_id = request_id
-        self._n = n
+        self.n = n
         self._steps: list[Step] = []
         self._changed = asyncio.Event()
         self._unfinished = 0
@@ -64,7 +64,7 @@ class EngineRun:
 
     @property
     def usage(self) -> Usage:
-        first, *later = self.turns[:: self._n]
+        first, *later = self.turns[:: self.n]
         read = [first, *(turn for turn in later if turn.admitted)]  # all, unless it was cut short
         return Usage(
             prompt_tokens=sum(turn.prompt_tokens for turn in read),

@@ -56,6 +56,9 @@ class Turn:
     """Its own is the first."""
     admitted: Admitted | None = None
     cached_tokens: int = 0
+    sources: dict[str, int] | None = None
+    """As in `TurnFacts`, of its first attempt."""
+    pauses: int = 0
     moves: list[str] = field(default_factory=list)
     """Why it left the replica that held its conversation, each time that it did."""
     journal: Journal | None = None
@@ -122,6 +125,8 @@ class Turn:
             self.assignments = made = await self.prepare(model)
             if made:
                 self.state.prompt = made[0].prompt
+                if compile_s := made[0].request.prepared.compile_s:
+                    self.timeline.begin("compile", time.monotonic() - compile_s)
                 await self.pools.homes.recall(model, course.pool, made[0].prompt)
         finally:
             course.pool.prepare(course.claim, -1)
@@ -227,7 +232,11 @@ class Turn:
             message = "The engine ended this request; its grammar may be too costly to follow"
             raise RequestError(message, code="engine_error", status=500)
         if delta.token_ids and self.timeline.phase != "decode":
-            self.timeline.first_token(time.monotonic(), 0.0)
+            self.timeline.first_token(time.monotonic(), delta.facts.prefill_s if delta.facts else 0)
+        if facts := delta.facts:
+            self.pauses = facts.pauses
+            if not (self.state.resumed or self.choice.generated):
+                self.sources = facts.sources
         if delta.cached_tokens and not self.state.resumed:
             self.cached_tokens = delta.cached_tokens
         if self.journal and (delta.token_ids or delta.finish_reason):

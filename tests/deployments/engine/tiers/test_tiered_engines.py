@@ -80,6 +80,7 @@ async def sources(engine, request, source=None):
     assert counts.total() == turn.admitted.prompt_tokens
     cached = sum(delta.cached_tokens for delta in turn.deltas)
     assert cached == counts.total() - counts["computed"]
+    assert Counter(turn.deltas[-1].facts.sources) + Counter(computed=counts["computed"]) == counts
     return counts
 
 

@@ -1,0 +1,230 @@
+"""Records, conversations and tallies in Redis, written in batches that count once or not at all."""
+
+import asyncio
+import random
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+from redis.asyncio import Redis
+
+from guiderail import limits
+from guiderail.deployments.ingress.record import Record
+from guiderail.deployments.ingress.spare_redis import Command, SpareRedis
+from guiderail.deployments.ingress.verdict.conversations import Conversation, no_changes
+from guiderail.errors import RequestError
+
+PREFIX = "guiderail:ledger:v1:"
+BATCH_S = 0.5
+NO_KEY = "nobody"
+"""Owns the requests that had no valid key."""
+
+_OWNERS = f"{PREFIX}owners"
+_WAIT_S = 3.0
+_RETRY_S = 1.0
+_AT_ONCE = 200
+_MOST_CONFLICTS = 8
+_POINTER = "@"
+
+# Gives 0, and writes nothing, if another ingress has changed one of the conversations.
+_COMMIT = """
+local batch, now, keep_s, tally_s, read, shelves, tallies, owners, who = unpack(
+  cmsgpack.unpack(ARGV[1]))
+if redis.call('EXISTS', batch) == 1 then return 1 end
+for key, value in pairs(read) do
+  if (redis.call('GET', key) or '') ~= value then return 0 end
+end
+redis.call('SET', batch, '', 'EX', 600)
+local function tidy(index)
+  redis.call('ZREMRANGEBYSCORE', index, '-inf', now - keep_s)
+  redis.call('EXPIRE', index, keep_s)
+end
+for index, shelf in pairs(shelves) do
+  for place, item in ipairs(shelf[2]) do
+    if item[3] or redis.call('EXISTS', item[1]) == 0 then
+      redis.call('SET', item[1], item[2], 'EX', keep_s)
+      redis.call('ZADD', index, now + place / 1e6, item[1])
+    end
+  end
+  tidy(index)
+  for _ = shelf[1] + 1, redis.call('ZCARD', index) do
+    redis.call('DEL', redis.call('ZPOPMIN', index)[1])
+  end
+end
+for key, fields in pairs(tallies) do
+  for name, amount in pairs(fields) do redis.call('HINCRBYFLOAT', key, name, amount) end
+  redis.call('HSETNX', key, 'since', now)
+  redis.call('EXPIRE', key, tally_s)
+end
+for _, owner in ipairs(who) do redis.call('ZADD', owners, now, owner) end
+tidy(owners)
+return 1
+"""
+
+_to_json = msgspec.json.Encoder().encode
+_conversations = msgspec.json.Decoder(Conversation)
+_records = msgspec.json.Decoder(Record)
+
+Edit = Callable[[Conversation], None]
+
+
+class Filing(NamedTuple):
+    owner: str
+    record: Record
+    text: str
+    edit: Edit | None
+    """What the request does to its conversation."""
+
+
+@dataclass
+class _Batch:
+    filings: Sequence[Filing] = ()
+    edits: dict[tuple[str, str], list[Edit]] = field(default_factory=lambda: defaultdict(list))
+    """By owner and conversation."""
+    name: str = field(default_factory=lambda: secrets.token_hex(12))
+    """Makes it safe to send again after a timeout."""
+
+
+class Ledger:
+    def __init__(self, on_loss: Callable[[int], None]) -> None:
+        self._redis = SpareRedis("Requests are recorded", _WAIT_S)
+        self._has_redis = False
+        self._on_loss = on_loss
+        self._waiting: list[Filing] = []
+        self._writer: asyncio.Task[None] | None = None
+
+    def use(self, url: str | None) -> None:
+        self._redis.use(url)
+        self._has_redis = url is not None
+
+    def file(self, filings: Sequence[Filing]) -> None:
+        if not self._has_redis:
+            return
+        self._waiting += filings
+        if (excess := len(self._waiting) - limits.WAITING_RECORDS) > 0:
+            del self._waiting[:excess]
+            self._on_loss(excess)
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write_all())
+
+    async def close(self) -> None:
+        """Gives what has been filed a little while to be written."""
+        if self._writer:
+            await asyncio.wait([self._writer], timeout=_WAIT_S)
+            self._writer.cancel()
+
+    async def owners(self) -> list[str]:
+        return [name.decode() for name in await self.ask(lambda r: r.zrange(_OWNERS, 0, -1))]
+
+    async def records(self, owners: Iterable[str], given_id: str) -> list[Record]:
+        """Each owner's, by a response's id or else by a request's."""
+        keys = [_key(owner, kind, given_id) for owner in owners for kind in ("response", "request")]
+        found = await self._get(keys)
+        texts = [text for at in range(0, len(keys), 2) if (text := found[at] or found[at + 1])]
+        pointed_at = [text[1:] for text in texts if text.startswith(_POINTER)]
+        texts = [text for text in texts if not text.startswith(_POINTER)]
+        return [_records.decode(text) for text in texts + await self._get(pointed_at) if text]
+
+    async def conversation(self, owner: str, conversation: str) -> Conversation | None:
+        (text,) = await self._get([_key(owner, "conversation", conversation)])
+        return _conversations.decode(text) if text else None
+
+    async def edit(self, owner: str, conversation: str, edit: Edit) -> None:
+        if not await self._commit(_Batch(edits={(owner, conversation): [edit]})):
+            raise _unavailable("Redis did not take the change")
+
+    async def tallies(self, names: Iterable[str]) -> list[dict[str, float]]:
+        def read(redis: Redis) -> Any:
+            pipeline = redis.pipeline(transaction=False)
+            for name in names:
+                pipeline.hgetall(_tally_key(name))
+            return pipeline.execute()
+
+        return [{k.decode(): float(v) for k, v in one.items()} for one in await self.ask(read)]
+
+    async def ask(self, command: Command) -> Any:
+        """For a command whose reply is never None. Raises RequestError."""
+        if not self._has_redis:
+            raise _unavailable("Records are kept in Redis, and the cluster has none: set redis_url")
+        if (reply := await self._redis.ask(command)) is None:
+            raise _unavailable("Records are kept in Redis, which does not answer")
+        return reply
+
+    async def _get(self, keys: Sequence[str]) -> list[str]:
+        values = await self.ask(lambda redis: redis.mget(keys)) if keys else []
+        return [value.decode() if value else "" for value in values]
+
+    async def _write_all(self) -> None:
+        while self._waiting:
+            batch = _Batch(self._waiting[:_AT_ONCE])
+            del self._waiting[:_AT_ONCE]
+            for owner, record, _, edit in batch.filings:
+                if edit and record.conversation:
+                    batch.edits[owner, record.conversation].append(edit)
+            while self._has_redis:
+                try:
+                    if await self._commit(batch):
+                        break
+                except RequestError:
+                    await asyncio.sleep(_RETRY_S)
+
+    async def _commit(self, batch: _Batch) -> bool:
+        keys = [_key(owner, "conversation", name) for owner, name in batch.edits]
+        for conflicts in range(_MOST_CONFLICTS):
+            packed = _packed(batch, dict(zip(keys, await self._get(keys), strict=True)))
+            if await self.ask(lambda redis: redis.eval(_COMMIT, 0, packed)):  # noqa: B023
+                return True
+            await asyncio.sleep(random.uniform(0, 0.005 * 2**conflicts))
+        return False
+
+
+def _packed(batch: _Batch, read: dict[str, str]) -> bytes:
+    """`_COMMIT`'s argument. A shelf has a bound, and items of a key, a text and may-it-replace."""
+    shelves: dict[str, tuple[int, list[tuple[str, str, bool]]]] = {}
+
+    def shelf(owner: str, kind: str) -> list[tuple[str, str, bool]]:
+        if (index := f"{PREFIX}{owner}:{kind}s") not in shelves:
+            shelves[index] = limits.KEPT_RECORDS, []
+        return shelves[index][1]
+
+    for owner, record, text, _ in batch.filings:
+        if record.response_id:
+            key = _key(owner, "response", record.response_id)
+            shelf(owner, "response").append((key, text, True))
+            text = _POINTER + key
+        # Feedback that is sent under the id of the request that it scores must not displace that.
+        replaces = record.arm is not None
+        shelf(owner, "request").append((_key(owner, "request", record.request_id), text, replaces))
+    changes = no_changes()
+    for ((owner, _), edits), (key, text) in zip(batch.edits.items(), read.items(), strict=True):
+        conversation = _conversations.decode(text) if text else Conversation()
+        conversation.count(-1, changes)
+        for edit in edits:
+            edit(conversation)
+        conversation.count(+1, changes)
+        conversation.forget_the_oldest()
+        shelf(owner, "conversation").append((key, _to_json(conversation).decode(), True))
+    tallies = {
+        _tally_key(name): {field: amount for field, amount in fields.items() if amount}
+        for name, fields in changes.items()
+    }
+    head = f"{PREFIX}batch:{batch.name}", time.time(), limits.RECORD_EXPIRY_S, limits.TALLY_EXPIRY_S
+    owners = {filing.owner for filing in batch.filings}
+    return msgspec.msgpack.encode((*head, read, shelves, tallies, _OWNERS, owners))
+
+
+def _key(owner: str, kind: str, name: str) -> str:
+    """An owner's name has no colon, so no id reaches into another's keys."""
+    return f"{PREFIX}{owner}:{kind}:{name}"
+
+
+def _tally_key(name: str) -> str:
+    return f"{PREFIX}tally:{name}"
+
+
+def _unavailable(why: str) -> RequestError:
+    return RequestError(f"{why}.", code="unavailable", status=503)

@@ -1,0 +1,1 @@
+"""How the arms of a route compare, and the guards that act on it."""
