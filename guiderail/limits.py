@@ -56,6 +56,12 @@ SCORED_REQUESTS = 1000
 """Of one conversation."""
 TALLY_EXPIRY_S = 7_776_000
 
+BACKGROUND_RESPONSES = 1024
+BACKGROUND_BYTES = 1024 * MIB
+"""At one ingress, at once. Each keeps its request, with the conversation that it refers to."""
+BACKGROUND_TAKEOVERS = 5
+"""In a row, with nothing more stored. The response may be what ends its ingresses."""
+
 
 def enforce(count: int, limit: int, what: str, param: str | None, *, status: int = 400) -> None:
     if count > limit:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 PRESSURE = "pressure"
 """The name of a replica's figure among Serve's autoscaling metrics."""
 CALLS = "calls"
-"""And of its calls over links, which Serve does not see."""
+"""And of its calls over links, or its background responses, which Serve does not see."""
 
 # A big model takes minutes to load, so a pool grows before it is full.
 _KV_USE_TARGET = 0.75

@@ -14,7 +14,7 @@ from tests.support.e2e_cluster import e2e_config
 
 # These change the cluster or break parts of it, so they come after the tests that only ask.
 LAST = (
-    *("test_apply", "test_agents", "test_scaling"),
+    *("test_apply", "test_agents", "test_scaling", "test_background"),
     *("test_parallel_speculation", "test_failover", "test_outages"),
 )
 # Most of these add engines, which take the memory of a model that none of them uses.

@@ -160,8 +160,9 @@ def _front_app(config: Config, site: Site) -> Json:
         }
         for name, replicas in front_replicas(config).items()
     }
+    for name in (INGRESS, PREPROCESSOR):  # Each has work that Serve does not see as requests.
+        deployments[name]["autoscaling_config"]["policy"] = {"policy_function": _SCALING_POLICY}
     linked = deployments[PREPROCESSOR]
-    linked["autoscaling_config"]["policy"] = {"policy_function": _SCALING_POLICY}
     linked["request_router_config"] = {"request_router_class": f"{_ROUTERS}.PreprocessorRouter"}
     return {
         "name": FRONT_APP,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, Protocol
 import msgspec
 
 from guiderail import limits
+from guiderail.deployments.ingress.journal import Journal
 from guiderail.deployments.ingress.record import Entry
 from guiderail.deployments.ingress.troubles import Troubles
 from guiderail.parsers.dialects.encoding import Source
@@ -111,8 +112,13 @@ class Pipeline(Protocol):
     def model_names(self) -> list[str]:
         """Models and routes."""
 
-    async def open(self, generation: Generation[PackedPrompt], caller: Caller) -> Run:
-        """Returns once the first choice is admitted, so a refusal precedes the headers."""
+    async def open(
+        self, generation: Generation[PackedPrompt], caller: Caller, journal: Journal | None = None
+    ) -> Run:
+        """Returns once the first choice is admitted, so a refusal precedes the headers.
+
+        With a journal, there is one choice, and it returns once that is prepared.
+        """
 
     def release(self, entry: Entry) -> None:
         """Gives up a hold on a request. With the last, the request ends and has its record."""

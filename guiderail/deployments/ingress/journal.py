@@ -22,5 +22,7 @@ class Journal:
     replies: list[Admitted | Delta] = field(default_factory=list)
     """A run reads those that it is opened with as if an engine had sent them, and adds the rest."""
     taken_over: bool = False
+    first_token_at: float | None = None
+    """At an earlier ingress, by this one's clock."""
     ends_here: bool = True
     """Of all the runs of one turn, only the one that ends it is counted."""

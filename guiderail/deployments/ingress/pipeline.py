@@ -88,7 +88,6 @@ class ClusterPipeline:
             if arms[0] not in self.settings.models:
                 message = f"{arms[0]!r} is no longer served"
                 raise RequestError(message, code="model_not_found", status=404)
-            caller.entry.take_over()
         else:
             route, arms = self._place(generation, conversation, caller)
         views = {arm: self._pools.view(arm) for arm in arms}

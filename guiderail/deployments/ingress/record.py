@@ -27,7 +27,7 @@ _REASONS = {404: "not_found", 405: "method_not_allowed", 415: "unsupported_encod
 
 class Phase(msgspec.Struct, gc=False):
     name: str
-    """`reading`, or a field of `Seconds`."""
+    """`reading`, `elsewhere` (before the last takeover), or a field of `Seconds`."""
     start_s: float
     seconds: float
     replica: str | None = None
@@ -87,6 +87,7 @@ class Record(msgspec.Struct):
     resumes: int = 0
     pauses: int = 0
     """In the last engine of each choice: for another tenant, or for want of KV."""
+    takeovers: int = 0
     calls: int = 0
     misfit_calls: int = 0
     answers: int = 0
@@ -126,7 +127,8 @@ class Entry:
     traceparent: str | None = None
     tracestate: str | None = None
     holds: int = 0
-    """Its HTTP request and its run each have one, and it ends with the last."""
+    """Its HTTP request, its run and a background response's writer each have one, and
+    it ends with the last."""
 
     def take_over(self) -> None:
         """From another ingress, whose holds and clock mean nothing here."""

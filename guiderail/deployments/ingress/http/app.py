@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from guiderail import versions
 from guiderail.deployments.ingress.contract import Feedback, Pipeline
 from guiderail.deployments.ingress.http.addressee import addressee, without_history
+from guiderail.deployments.ingress.http.background_responses import BackgroundResponses
 from guiderail.deployments.ingress.http.bodies import (
     Body,
     Packed,
@@ -27,7 +28,6 @@ from guiderail.deployments.ingress.http.intake import Intake
 from guiderail.deployments.ingress.http.keys import KeyRing
 from guiderail.deployments.ingress.http.openapi import Operation, openapi_page
 from guiderail.deployments.ingress.http.reply import Reply
-from guiderail.deployments.ingress.http.response_store import ResponseStore
 from guiderail.deployments.ingress.http.stored_responses import StoredResponses
 from guiderail.deployments.ingress.http.token_replies import Spell, text_reply, tokens_reply
 from guiderail.deployments.ingress.routing.arms import served_name
@@ -51,9 +51,10 @@ from guiderail.parsers.dialects.completions import (
     decode_completion,
 )
 from guiderail.parsers.dialects.encoding import Decoded
-from guiderail.parsers.dialects.fields import read, read_body, unsupported
+from guiderail.parsers.dialects.fields import invalid, read, read_body
 from guiderail.parsers.dialects.models import ModelCard, ModelList, model_card
 from guiderail.parsers.dialects.responses import side_routes
+from guiderail.parsers.dialects.responses.background import RetrieveQuery
 from guiderail.parsers.dialects.responses.decoder import ResponsesRequest
 from guiderail.parsers.dialects.responses.encoder import ResponseObject
 
@@ -81,7 +82,11 @@ class Scored(TypedDict):
 
 
 def create_app(
-    pipeline: Pipeline, settings: Callable[[], FrontSettings], *, behind_serve: bool = True
+    pipeline: Pipeline,
+    settings: Callable[[], FrontSettings],
+    *,
+    behind_serve: bool = True,
+    background: BackgroundResponses | None = None,
 ) -> FastAPI:
     """Neither the pipeline nor the settings are touched before the first request.
 
@@ -90,7 +95,9 @@ def create_app(
     app = FastAPI(
         openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _to_the_gate}
     )
-    endpoints = _Endpoints(pipeline, settings)
+    endpoints = _Endpoints(
+        pipeline, settings, background or BackgroundResponses(pipeline, settings)
+    )
     page = cache(partial(openapi_page, _operations))
 
     async def openapi(request: Request) -> Response:
@@ -128,10 +135,16 @@ def _route(method: str, path: str, response: Any, body: Any = None, streams: boo
 
 
 class _Endpoints:
-    def __init__(self, pipeline: Pipeline, settings: Callable[[], FrontSettings]) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        settings: Callable[[], FrontSettings],
+        background: BackgroundResponses,
+    ) -> None:
         self._pipeline = pipeline
+        self._background = background
         self._settings = settings
-        self._store = ResponseStore(settings)
+        self._store = background.store
         self._created = int(time.time())
 
     @_route("POST", "/v1/chat/completions", ChatCompletion, ChatRequest, streams=True)
@@ -142,9 +155,12 @@ class _Endpoints:
     @_route("POST", "/v1/responses", ResponseObject, ResponsesRequest, streams=True)
     async def respond(self, request: Request) -> Response:
         """The next turn of a conversation, in OpenAI's Responses API."""
+        stored = self._stored(request)
         async with self._decoding(request, without_history) as body:
-            asked = await self._stored(request).decode(body)
-        return self._reply(request, asked)
+            asked = await stored.read(body)
+        if asked.in_background:
+            return await self._background.begin(visitor(request.scope), asked, body)
+        return self._reply(request, stored.saving(asked))
 
     @_route("POST", "/v1/responses/compact", side_routes.CompactedResponse, ResponsesRequest)
     async def compact(self, request: Request) -> Response:
@@ -168,12 +184,24 @@ class _Endpoints:
         page = await self._stored(request).input_items(request.path_params["id"], query)
         return Response(page, media_type="application/json")
 
-    @_route("GET", "/v1/responses/{id}", ResponseObject)
+    @_route("GET", "/v1/responses/{id}", ResponseObject, streams=True)
     async def get_response(self, request: Request) -> Response:
-        """A response that this API key stored."""
-        if request.query_params.get("stream") == "true":
-            raise unsupported("stream", "streaming a stored response")
-        stored = await self._stored(request).fetch(request.path_params["id"])
+        """A response that this API key stored. A background one takes stream and starting_after."""
+        response_id = request.path_params["id"]
+        query = read(dict(request.query_params), RetrieveQuery)
+        if query.stream:
+            start = 0 if query.starting_after is None else query.starting_after + 1
+            return await self._background.follow(visitor(request.scope), response_id, start)
+        if query.starting_after is not None:
+            raise invalid("starting_after", "needs stream=true")
+        stored = await self._stored(request).fetch(response_id)
+        return Response(stored, media_type="application/json")
+
+    @_route("POST", "/v1/responses/{id}/cancel", ResponseObject)
+    async def cancel_response(self, request: Request) -> Response:
+        """Ends a background response. One that has ended is given as it is."""
+        owner, response_id = visitor(request.scope).owner, request.path_params["id"]
+        stored = await self._background.cancel(owner, response_id)
         return Response(stored, media_type="application/json")
 
     @_route("DELETE", "/v1/responses/{id}", Deleted)

@@ -75,7 +75,7 @@ def _describe(operation: Operation, schemas: dict[Any, Json]) -> Json:
         for part in operation.path.split("/")
         if part.startswith("{")
     ]
-    if operation.streams:
+    if operation.streams and operation.request:
         parameters += [
             {"name": name, "in": "header", "description": text} for name, text in _HEADERS.items()
         ]

@@ -15,7 +15,8 @@ from guiderail.deployments.ingress.http.response_store import History, Record, R
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import to_json
-from guiderail.parsers.dialects.fields import quoted, read, required
+from guiderail.parsers.dialects.fields import invalid, quoted, read, required
+from guiderail.parsers.dialects.responses.background import FINISHED, as_it_stands
 from guiderail.parsers.dialects.responses.decoder import decode_responses, read_responses_request
 from guiderail.parsers.dialects.responses.encoder import ResponseObject, response_holding
 from guiderail.parsers.dialects.responses.items import InputItem
@@ -49,6 +50,22 @@ class _Fetched:
     responses: list[bytes]
     size: int
     """Unpacked, and with the body."""
+    resolved: bytes | None = None
+    """The request's items as they were found before, for a request that is read again."""
+
+
+@dataclass(frozen=True)
+class Asked:
+    packed: Packed
+    items: bytes | None
+    """What to store with the response, if it is to be stored."""
+    in_background: bool
+    after: History | None = None
+    size: int = 0
+
+    async def record(self, response: ResponseObject) -> Record:
+        assert self.items
+        return await by_size(self.size, partial(_record, self.items, response))
 
 
 class StoredResponses:
@@ -57,6 +74,9 @@ class StoredResponses:
         self._owner = owner
 
     async def decode(self, body: Body, edit: Callable[[Json], Json] = dict) -> Packed:
+        return self.saving(await self.read(body, edit))
+
+    async def read(self, body: Body, edit: Callable[[Json], Json] = dict) -> Asked:
         fetched = None
         done = await body.decode(partial(_decode, edit, fetched))
         if isinstance(done, _Needs):
@@ -64,16 +84,33 @@ class StoredResponses:
             body = replace(body, size=most)
             done = await body.decode(partial(_decode, edit, fetched))
         assert not isinstance(done, _Needs)
-        packed, items = done
-        save = items and partial(self._save, fetched.history if fetched else None, items, body.size)
-        return replace(packed, encoder=partial(cast(Any, packed.encoder), save=save))
+        return replace(done, after=fetched.history if fetched else None, size=body.size)
+
+    async def reread(self, response_id: str, body: Body) -> Asked:
+        """The request of an unfinished response, even if those that it leans on are deleted."""
+        if (own := await self._store.history(self._owner, response_id)) is None:
+            message = "Redis has lost a part of this response's conversation."
+            raise RequestError(message, code="internal_error", status=500)
+        *earlier, items = own.turns
+        body = replace(body, size=body.size + _cost(own.turns))
+        fetched = _Fetched(replace(own, turns=earlier), [], 0, items)
+        done = await body.decode(partial(_decode, dict, fetched))
+        assert not isinstance(done, _Needs)
+        return replace(done, size=body.size)
+
+    def saving(self, asked: Asked) -> Packed:
+        """With an encoder that stores its response at the end."""
+        save = asked.items and partial(self._save, asked)
+        return replace(asked.packed, encoder=partial(cast(Any, asked.packed.encoder), save=save))
 
     async def fetch(self, response_id: str) -> bytes:
-        packed = await self._store.get(self._owner, response_id, "response")
+        packed, status, error = await self._store.get_all(
+            self._owner, response_id, "response", "status", "error"
+        )
         if packed is None:
             raise _not_found("response", response_id, None, 404)
         size = zstandard.frame_content_size(packed)
-        return await by_size(size, partial(zstandard.decompress, packed))
+        return await by_size(size, partial(_response, packed, (status or b"").decode(), error))
 
     async def input_items(self, response_id: str, query: ItemQuery) -> bytes:
         history = await self._store.history(self._owner, response_id)
@@ -81,8 +118,8 @@ class StoredResponses:
         if history is None or response is None:
             raise _not_found("response", response_id, None, 404)
         pieces = [*history.turns, response]
-        size = sum(zstandard.frame_content_size(piece) + _BYTES_A_TURN for piece in pieces)
-        return await Body(pieces, size, False).decode(partial(_input_page, query))
+        page = partial(_input_page, query, history.status is None)
+        return await Body(pieces, _cost(pieces), False).decode(page)
 
     async def delete(self, response_id: str) -> None:
         if not await self._store.delete(self._owner, response_id):
@@ -95,6 +132,9 @@ class StoredResponses:
             history = await self._store.history(self._owner, needs.previous)
             if history is None:
                 raise _not_found("previous_response", needs.previous, "previous_response_id", 400)
+            if history.status:
+                problem = f"names a response that is {history.status}, and so has no output"
+                raise invalid("previous_response_id", problem)
             size = _grown(size, sum(map(zstandard.frame_content_size, history.turns)))
             extra = len(history.turns) * _BYTES_A_TURN
         for response_id, count in needs.referred.items():
@@ -105,21 +145,16 @@ class StoredResponses:
             extra += count * more
         return _Fetched(history, responses, size), size + extra
 
-    async def _save(
-        self, after: History | None, items: bytes, size: int, response: ResponseObject
-    ) -> bool:
+    async def _save(self, asked: Asked, response: ResponseObject) -> bool:
         try:
-            record = await by_size(size, partial(_record, items, response))
-            await self._store.put(self._owner, response["id"], record, after)
+            record = await asked.record(response)
+            await self._store.put(self._owner, response["id"], record, asked.after)
         except RequestError:
             return False
         return True
 
 
-def _decode(
-    edit: Callable[[Json], Json], fetched: _Fetched | None, body: Body
-) -> _Needs | tuple[Packed, bytes | None]:
-    """Also gives the items to store with the response, if it is to be stored."""
+def _decode(edit: Callable[[Json], Json], fetched: _Fetched | None, body: Body) -> _Needs | Asked:
     request = read_responses_request(edit(body.json()))
     items, previous = request.items, request.previous_response_id
     references = {at: item for at, item in enumerate(items) if item.kind == "item_reference"}
@@ -129,6 +164,9 @@ def _decode(
     fetched = fetched or _Fetched(None, [], body.size)
     history = _items(fetched.history.turns, InputItem) if fetched.history else []
     known = {item.id: item for one in fetched.responses for item in _unpack(one, _Output).output}
+    if fetched.resolved and references:
+        found = _unpack(fetched.resolved, Items)
+        known = {item.id: found[index] for index, item in references.items()}
     size = fetched.size
     for index, reference in references.items():
         param = f"input[{index}].id"
@@ -140,13 +178,20 @@ def _decode(
     if request.metadata:  # It is only echoed, which as text costs no more than a copy.
         request.metadata = cast(Any, msgspec.Raw(to_json(request.metadata)))
     packed = pack(decode_responses(request, history), body.huge)
-    return packed, None if request.store is False else to_json(items)
+    stored = None if request.store is False else to_json(items)
+    return Asked(packed, stored, bool(request.background))
 
 
-def _input_page(query: ItemQuery, stored: Body) -> bytes:
+def _response(packed: bytes, status: str, error: bytes | None) -> bytes:
+    response = zstandard.decompress(packed)
+    return as_it_stands(response, status, error) if status not in ("", *FINISHED) else response
+
+
+def _input_page(query: ItemQuery, with_output: bool, stored: Body) -> bytes:
     *turns, response = stored.pieces
     items = _items(turns, Json)
-    return to_json(item_page(items[: len(items) - len(_unpack(response, _Output).output)], query))
+    written = len(_unpack(response, _Output).output) if with_output else 0
+    return to_json(item_page(items[: len(items) - written], query))
 
 
 def _record(earlier: bytes, response: ResponseObject) -> Record:
@@ -160,6 +205,10 @@ def _record(earlier: bytes, response: ResponseObject) -> Record:
 
 def _items(turns: list[bytes], kind: Any) -> list[Any]:
     return [item for turn in turns for item in _unpack(turn, list[kind])]
+
+
+def _cost(pieces: list[bytes]) -> int:
+    return sum(zstandard.frame_content_size(piece) + _BYTES_A_TURN for piece in pieces)
 
 
 def _grown(size: int, more: int) -> int:

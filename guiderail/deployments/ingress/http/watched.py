@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
 from starlette.responses import Response
@@ -12,6 +12,8 @@ from guiderail.deployments.ingress.contract import Caller
 from guiderail.deployments.ingress.record import CLIENT_GONE
 
 logger = logging.getLogger(__name__)
+
+Headers = Sequence[tuple[bytes, bytes]]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -60,7 +62,7 @@ class Watched(Response):
         """Returns what is left to send: a whole response, or the end of a stream."""
         raise NotImplementedError
 
-    async def _start_stream(self, send: Send, headers: Iterable[tuple[bytes, bytes]]) -> None:
+    async def _start_stream(self, send: Send, headers: Headers) -> None:
         self._started = True
         all_headers = [*_STREAM_HEADERS, *headers]
         await send({"type": "http.response.start", "status": 200, "headers": all_headers})

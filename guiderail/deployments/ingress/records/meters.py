@@ -19,6 +19,7 @@ _ERROR_STATUSES = (400, 401, 404, 408, 413, 429, 500, 503)
 _OF_AN_ARM = {
     "fallbacks": "Requests that went to another arm because this one was down.",
     "resumes": "Times that a turn went on after it lost its replica.",
+    "takeovers": "Times that another ingress went on with a background response.",
     "prompt_tokens": "Prompt tokens.",
     "cached_tokens": "Prompt tokens that a prefix cache held.",
     "completion_tokens": "Generated tokens.",
@@ -93,6 +94,7 @@ class Meters:
         totals["errors"] += outcome in FAULTS or outcome == "overloaded"
         totals["refusals"] += outcome == "refused"
         totals["resumes"] += record.resumes
+        totals["takeovers"] += record.takeovers
         totals["prompt_tokens"] += tokens.prompt
         totals["cached_tokens"] += tokens.cached
         totals["completion_tokens"] += tokens.completion

@@ -36,9 +36,10 @@ def _note_times(record: Record, run: EngineRun, start: float) -> None:
     timeline.end(time.monotonic())
     record.seconds = Seconds(**{name: rounded(s) for name, s in timeline.seconds.items()})
     if phases := timeline.phases:
+        before = "elsewhere" if record.takeovers else "reading"
         record.timeline = [
             Phase(name, rounded(since - start), rounded(until - since), replica)
-            for name, since, until, replica in [("reading", start, phases[0][1], None), *phases]
+            for name, since, until, replica in [(before, start, phases[0][1], None), *phases]
         ]
     if run.first_token_at is not None:
         record.seconds.first_token = rounded(run.first_token_at - start)

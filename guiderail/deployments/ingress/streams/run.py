@@ -26,7 +26,7 @@ class EngineRun:
         self.course = first.state.course
         self.turns = [first]
         self.journal = first.journal
-        self.first_token_at: float | None = None
+        self.first_token_at = self.journal.first_token_at if self.journal else None
         self.last_token_at = 0.0
         self.failure: BaseException | None = None
         self.on_close: Callable[[], None] | None = None

@@ -139,7 +139,7 @@ class Turn:
             raise RequestError(message, code="model_changed", status=409)
         for count, reply in enumerate(journal.replies, 1):
             if isinstance(reply, Admitted):
-                self.admitted = reply
+                self.admitted, self.timeline.replicas[reply.replica] = reply, None
             else:
                 self.cached_tokens = self.cached_tokens or reply.cached_tokens
                 emit(self.choice.feed(reply))

@@ -13,7 +13,7 @@ from guiderail.parsers.dialects.assembly import UNSUPPORTED as UNSUPPORTED_IN_TU
 from guiderail.parsers.dialects.assembly import count_messages, one_choice_only, turn
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import Decoded
-from guiderail.parsers.dialects.fields import Neutral, read, read_body, required
+from guiderail.parsers.dialects.fields import Neutral, invalid, read, read_body, required
 from guiderail.parsers.dialects.responses.codex import codex_can_compact, streamed_overflow
 from guiderail.parsers.dialects.responses.encoder import (
     CompactionEncoder,
@@ -31,7 +31,6 @@ from guiderail.parsers.dialects.thinking import ReasoningObject, TurnOptions
 
 UNSUPPORTED: Neutral = {
     **UNSUPPORTED_IN_TURN,
-    "background": (False,),
     "conversation": (),
     "prompt": (),
     "return_token_ids": (False,),
@@ -64,6 +63,7 @@ class ResponsesRequest(TurnOptions, kw_only=True):
     metadata: Json | None = None
     safety_identifier: str | None = None
     client_metadata: Any = None
+    background: bool | None = None
 
     @property
     def items(self) -> list[InputItem]:
@@ -77,6 +77,8 @@ def read_responses_request(body: Json) -> ResponsesRequest:
     request = read_body(body, ResponsesRequest, UNSUPPORTED)
     if not request.previous_response_id:
         required(request.input, "input")
+    if request.background and request.store is False:
+        raise invalid("store", "cannot be false for a background response")
     if "message.output_text.logprobs" in (request.include or ()):
         request.logprobs = True
     if isinstance(request.tool_choice, ResponsesToolChoice):
@@ -116,7 +118,8 @@ def decode_responses(
         user=request.safety_identifier,
         prefill_param=placed[-1][0] if prefills else None,
     )
-    codex_compacts = bool(request.stream) and codex_can_compact(request.client_metadata, messages)
+    is_live = bool(request.stream) and not request.background
+    codex_compacts = is_live and codex_can_compact(request.client_metadata, messages)
     encoder = partial(
         CompactionEncoder if compacts else ResponsesEncoder,
         echo=_echo(request, generation.sampling.max_tokens),

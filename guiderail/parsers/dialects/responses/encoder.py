@@ -5,10 +5,10 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from guiderail.errors import RequestError
-from guiderail.parsers.dialects.blocks import Block, BlockEncoder
+from guiderail.parsers.dialects.blocks import Block, BlockEncoder, BlockKind
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.custom_input import CustomInput, custom_input
 from guiderail.parsers.dialects.encoding import (
@@ -19,13 +19,13 @@ from guiderail.parsers.dialects.encoding import (
     token_logprobs,
 )
 from guiderail.parsers.dialects.error_shapes import openai_error
-from guiderail.parsers.dialects.generation import Logprob, Step
+from guiderail.parsers.dialects.generation import Finish, Logprob, Step
 from guiderail.parsers.dialects.packed_reasoning import pack_reasoning
 from guiderail.parsers.dialects.responses.client_calls import call_fields
 from guiderail.parsers.dialects.responses.codex import as_full_context
 from guiderail.parsers.dialects.responses.toolbox import Toolbox
 
-Status = Literal["in_progress", "completed", "incomplete", "failed"]
+Status = Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
 
 _ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_\d+")
@@ -68,6 +68,7 @@ class _OwnFields(FinishDetails):
     output: list[Json]
     store: bool
     usage: NotRequired[ResponseUsage]
+    background: NotRequired[bool]
 
 
 class ResponseObject(_OwnFields, Echo):
@@ -76,6 +77,27 @@ class ResponseObject(_OwnFields, Echo):
 
 Save = Callable[[ResponseObject], Awaitable[bool]]
 """Stores a finished response, and says whether it could."""
+
+
+class Identity(NamedTuple):
+    """All of a response that neither its request nor its tokens decide."""
+
+    token: str
+    created_at: int
+
+    @classmethod
+    def new(cls) -> "Identity":
+        return cls(secrets.token_hex(16), int(time.time()))
+
+    @property
+    def response_id(self) -> str:
+        return f"resp_{self.token}"
+
+
+def error_fields(error: RequestError) -> Json:
+    """The `error` member is what makes OpenAI's SDK raise; other clients read the rest."""
+    flat = {"code": error.code, "message": error.message, "param": error.param}
+    return {**flat, **openai_error(error)}
 
 
 def response_holding(item_id: str) -> str | None:
@@ -94,6 +116,7 @@ class ResponsesEncoder(BlockEncoder):
         packs_reasoning: bool,
         save: Save | None,
         codex_compacts: bool = False,
+        background: Identity | None = None,
     ) -> None:
         super().__init__()
         self._source = source
@@ -102,17 +125,24 @@ class ResponsesEncoder(BlockEncoder):
         self._packs_reasoning = packs_reasoning
         self._save = save
         self._codex_compacts = codex_compacts
-        self._token = secrets.token_hex(16)
+        self._in_background = background is not None
+        self._token, self._created_at = background or Identity.new()
         self.response_id = f"resp_{self._token}"
-        self._created_at = int(time.time())
         self._final: ResponseObject | None = None
         self._sequence = itertools.count()
         self._custom_input: CustomInput | None = None
 
     def opening(self) -> bytes:
-        response = self._response("in_progress")
+        response = self._response("queued" if self._in_background else "in_progress")
         created = self._event("response.created", response=response)
-        return created + self._event("response.in_progress", response=response)
+        return created + self._event(f"response.{response['status']}", response=response)
+
+    def queued(self) -> ResponseObject:
+        return self._response("queued")
+
+    def beginning(self) -> bytes:
+        """Follows the opening of a background response, once an engine has admitted it."""
+        return self._event("response.in_progress", response=self._response("in_progress"))
 
     async def commit(self) -> None:
         if self._save and not await self._save(self.whole()):
@@ -125,13 +155,10 @@ class ResponsesEncoder(BlockEncoder):
         return self._event(f"response.{response['status']}", response=response)
 
     def failure(self, error: RequestError) -> bytes:
-        """The `error` member is what makes OpenAI's SDK raise; other clients read the rest."""
-        said = openai_error(error)
         response = self._response("failed")
         response["error"] = {"code": "server_error", "message": error.message}
         response["store"] = False
-        flat = {"code": error.code, "message": error.message, "param": error.param}
-        first = self._event("error", **flat, **said)
+        first = self._event("error", **error_fields(error))
         return first + self._event("response.failed", response=response)
 
     def whole(self) -> ResponseObject:
@@ -146,6 +173,11 @@ class ResponsesEncoder(BlockEncoder):
                 **finish_details(self._finish),
             }
         return self._final
+
+    def _begin(self, kind: BlockKind, call_id: str = "", name: str = "") -> Block:
+        if call_id and self._in_background:  # The parser of each ingress would draw another.
+            call_id = f"call_{self._token[:18]}{len(self._blocks):06x}"
+        return super()._begin(kind, call_id, name)
 
     def _opened(self, block: Block) -> bytes:
         is_custom = block.kind == "call" and self._toolbox[block.name].custom
@@ -241,8 +273,10 @@ class ResponsesEncoder(BlockEncoder):
             "error": None,
             "incomplete_details": None,
             "output": self._output(),
-            "store": self._save is not None,
+            "store": self._in_background or self._save is not None,
         }
+        if self._in_background:
+            own["background"] = True
         return {**own, **self._echo}
 
     def _usage(self) -> ResponseUsage:
@@ -261,15 +295,13 @@ class CompactionEncoder(ResponsesEncoder):
 
     def frames(self, steps: Sequence[Step]) -> bytes:
         self.absorb(steps)
-        return b""
-
-    def closing(self) -> bytes:
-        events = (
+        if not any(isinstance(event, Finish) for _, events in steps for event in events):
+            return b""
+        return b"".join(
             self._event(f"response.output_item.{what}", output_index=0, item=item)
             for item in self._output()
             for what in ("added", "done")
         )
-        return b"".join(events) + super().closing()
 
     def _output(self) -> list[Json]:
         """Nothing without a summary, for the client would give up its history for it."""

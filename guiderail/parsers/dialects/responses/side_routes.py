@@ -6,7 +6,7 @@ import msgspec
 
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects.client_json import Json
-from guiderail.parsers.dialects.fields import invalid, quoted, required
+from guiderail.parsers.dialects.fields import invalid, quoted, required, unsupported
 from guiderail.parsers.dialects.responses.encoder import ResponseObject, ResponseUsage
 
 
@@ -39,6 +39,8 @@ class ItemList(TypedDict):
 
 def asking_to_compact(body: Json) -> Json:
     """The request whose one output item stands for this one's whole conversation."""
+    if body.get("background"):
+        raise unsupported("background")
     items = body.get("input")
     if not body.get("previous_response_id"):
         required(items or None, "input")

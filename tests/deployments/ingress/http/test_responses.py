@@ -102,7 +102,7 @@ async def test_tool_choice_narrows_the_calls_and_not_the_prompt(api, choice, mod
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id", "msg_1"),
         ({"input": None}, "input", "required"),
         ({"previous_response_id": "resp_1"}, "previous_response_id", "resp_1"),
-        ({"background": True}, "background", "not supported"),
+        ({"background": True}, "background", "without Redis"),
         ({"max_output_tokens": 0}, "max_output_tokens", "from 1"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Responses that run with no client waiting, and outlive the ingress that began them."""
