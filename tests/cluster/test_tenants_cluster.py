@@ -1,4 +1,4 @@
-"""Tenants, records and a canary on a real cluster with two ingresses, from its start to the next one's."""
+"""Tenants, records and a canary on a real cluster with two ingresses."""
 
 import json
 from collections import Counter

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol, TypedDict
 
 import msgspec
 
 from guiderail import limits
 from guiderail.deployments.ingress.journal import Journal
 from guiderail.deployments.ingress.record import Entry
-from guiderail.deployments.ingress.troubles import Troubles
 from guiderail.parsers.dialects.encoding import Source
 from guiderail.parsers.dialects.generation import Generation, Step
 
@@ -65,6 +64,16 @@ class Feedback(msgspec.Struct):
     score: Annotated[float, msgspec.Meta(ge=0, le=1)]
     request_id: _Name | None = None
     session_id: _Name | None = None
+
+
+class Troubles(TypedDict, total=False):
+    """Only those that hold."""
+
+    missing_prefill_pools: list[str]
+    missing_deployments: list[str]
+    stalled_models: list[str]
+    silent_models: list[str]
+    redis_is_down: bool
 
 
 class Records(Protocol):

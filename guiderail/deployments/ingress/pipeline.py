@@ -16,7 +16,13 @@ from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, arm_report, moves_report
 from guiderail.deployments.ingress.assignments import assign
 from guiderail.deployments.ingress.census import Census
-from guiderail.deployments.ingress.contract import Addressee, Caller, PackedPrompt, Tokenized
+from guiderail.deployments.ingress.contract import (
+    Addressee,
+    Caller,
+    PackedPrompt,
+    Tokenized,
+    Troubles,
+)
 from guiderail.deployments.ingress.journal import Arm, Journal
 from guiderail.deployments.ingress.prompts import Prompts
 from guiderail.deployments.ingress.record import Entry, conversation_id
@@ -29,7 +35,7 @@ from guiderail.deployments.ingress.streams.turn import Turn
 from guiderail.deployments.ingress.tenants.ray_copies import RayCopies
 from guiderail.deployments.ingress.tenants.rights import check_pin, claim_of, salted
 from guiderail.deployments.ingress.tenants.tenancy import Tenancy, Ticket
-from guiderail.deployments.ingress.troubles import Troubles, publish_troubles, silent, stalled
+from guiderail.deployments.ingress.troubles import publish_troubles, silent, stalled
 from guiderail.deployments.messages import EngineLoad, Holdings
 from guiderail.deployments.preprocessor.preparation import check_token_ids
 from guiderail.deployments.settings import (

@@ -2,21 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
+from guiderail.deployments.ingress.contract import Troubles
 from guiderail.deployments.ingress.routing.view import PoolView
 
 _PERIOD_S = 1.0
-
-
-class Troubles(TypedDict, total=False):
-    """Only those that hold."""
-
-    missing_prefill_pools: list[str]
-    missing_deployments: list[str]
-    stalled_models: list[str]
-    silent_models: list[str]
-    redis_is_down: bool
 
 
 KINDS = ("missing_models", *Troubles.__annotations__)

@@ -30,7 +30,7 @@ LEASES = "guiderail:background:v1"
 """The keys of the unfinished responses, by the time at which another may take each over."""
 LEASE_S = 5.0
 
-Fields = Mapping[str, bytes | str]
+Fields = Mapping[Any, bytes | str]
 Step = Literal["begin", "go", "release", "end"]
 Outcome = int | Literal["ended", "cancelled", "lost"]
 """A number is how many batches Redis holds. Only one writer ever hears `ended`."""

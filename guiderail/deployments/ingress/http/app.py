@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from guiderail import versions
-from guiderail.deployments.ingress.contract import Feedback, Pipeline
+from guiderail.deployments.ingress.contract import Feedback, Pipeline, Troubles
 from guiderail.deployments.ingress.http.addressee import addressee, without_history
 from guiderail.deployments.ingress.http.background_responses import BackgroundResponses
 from guiderail.deployments.ingress.http.bodies import (
@@ -32,7 +32,6 @@ from guiderail.deployments.ingress.http.stored_responses import StoredResponses
 from guiderail.deployments.ingress.http.token_replies import Spell, text_reply, tokens_reply
 from guiderail.deployments.ingress.routing.arms import served_name
 from guiderail.deployments.ingress.tenants.rights import readable, status_for
-from guiderail.deployments.ingress.troubles import Troubles
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 from guiderail.parsers.dialects import tokenizing

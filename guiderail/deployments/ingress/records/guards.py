@@ -120,7 +120,9 @@ class Guards:
             pipeline = redis.pipeline(transaction=False)
             if post.tripped_at:
                 pipeline.set(key, msgspec.json.encode((post.judgement, post.tripped_at)), nx=True)
-            return pipeline.expire(key, limits.TALLY_EXPIRY_S).get(key).execute()
+            pipeline.expire(key, limits.TALLY_EXPIRY_S)
+            pipeline.get(key)
+            return pipeline.execute()
 
         if stored := (await self._ledger.ask(exchange))[-1]:
             post.judgement, post.tripped_at = msgspec.json.decode(

@@ -68,7 +68,7 @@ def _operation(record: Record) -> str | None:
 
 
 def _attributes(record: Record) -> dict[str, Any]:
-    attributes = {
+    attributes: dict[str, Any] = {
         "http.route": record.endpoint,
         "http.response.status_code": record.status,
         "guiderail.request_id": record.request_id,
