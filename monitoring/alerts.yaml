@@ -70,8 +70,41 @@ groups:
         annotations:
           summary: "Decoders of {{ $labels.model }} recompute all that its prefillers lend them"
       - alert: GuiderailRedisDown
-        expr: ray_guiderail_redis_down > 0
+        expr: max by (kind) (ray_guiderail_trouble{kind="redis_is_down"}) > 0
         for: 1m
         labels: {severity: page}
         annotations:
           summary: "An ingress cannot reach Redis, so it stores no response"
+      - alert: GuiderailReplicasMissing
+        expr: max by (kind) (ray_guiderail_trouble{kind=~"missing_.*"}) > 0
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "A deployment is below its least replicas ({{ $labels.kind }})"
+      - alert: GuiderailEngineStalled
+        expr: max by (model) (max_over_time(ray_guiderail_engine_since_step_seconds[5m])) > 15
+        labels: {severity: ticket}
+        annotations:
+          summary: "An engine of {{ $labels.model }} took no step for 15 s"
+      - alert: GuiderailReportsStopped
+        expr: max by (kind) (ray_guiderail_trouble{kind="silent_models"}) > 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "An engine replica, or Serve's controller, has stopped reporting"
+      - alert: GuiderailStreamsCut
+        expr: sum by (cause) (increase(ray_guiderail_cut_streams_total[15m])) > 10
+        labels: {severity: ticket}
+        annotations:
+          summary: "Streams end early ({{ $labels.cause }})"
+      - alert: GuiderailIngressLost
+        expr: sum by (model) (increase(ray_guiderail_takeovers_total[15m])) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "Background responses of {{ $labels.model }} went on at another ingress"
+      - alert: GuiderailManyRefusals
+        expr: sum by (status) (rate(ray_guiderail_error_replies_total{status=~"4.."}[5m])) > 5
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Over 5 requests a second get a {{ $labels.status }}"

@@ -201,9 +201,10 @@ class Ingress:
     async def kill(self):
         self.freeze()
         tasks = [self.writers._lookout, *self.writers._tasks.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+        while tasks:  # A cancellation can get lost inside redis-py.
+            for task in tasks:
+                task.cancel()
+            _, tasks = await asyncio.wait(tasks, timeout=0.1)
         await self.pipeline.tenancy.close()
 
     @asynccontextmanager

@@ -61,7 +61,7 @@ class ClusterPipeline:
         self.records = self.accounts.inquiries
         self.tenancy = Tenancy(RayCopies(), _count_ingresses)
         self.accounts.listeners.append(self.tenancy.count)
-        self._redis = RedisWatch(Gauge("guiderail_redis_down", "1 while Redis is silent.").set)
+        self._redis = RedisWatch()
         self._census = Census()
         self._publisher: asyncio.Task[None] | None = None
 

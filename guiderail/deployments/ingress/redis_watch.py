@@ -1,7 +1,7 @@
 """Looks at Redis now and then, since requests go on without it and would hide its loss."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,10 +15,8 @@ _WAIT_S = 3.0
 
 
 class RedisWatch:
-    def __init__(self, show: Callable[[float], object]) -> None:
-        """`show` takes 1 while a Redis does not answer, else 0."""
+    def __init__(self) -> None:
         self.is_down = False
-        self._show = show
         self._clients: dict[str, Redis] = {}
         self._watcher: asyncio.Task[None] | None = None
 
@@ -40,7 +38,6 @@ class RedisWatch:
         while True:
             pings = (_answer(client.ping()) for client in self._clients.values())
             self.is_down = not all(await asyncio.gather(*pings))
-            self._show(float(self.is_down))
             await asyncio.sleep(_PERIOD_S)
 
 

@@ -1,9 +1,8 @@
-import asyncio
-
 import pytest
 
 from guiderail.deployments.ingress import redis_watch
 from guiderail.deployments.ingress.redis_watch import RedisWatch
+from tests.support.ingress_pair import until
 from tests.support.redis_server import RedisServer
 
 
@@ -12,7 +11,7 @@ from tests.support.redis_server import RedisServer
 )
 async def test_a_malformed_url_is_refused_by_name_and_never_quoted(url):
     with pytest.raises(ValueError, match=r"^redis_url must be a redis://") as refusal:
-        await RedisWatch(float).use({"redis_url": url})
+        await RedisWatch().use({"redis_url": url})
     assert "hunter2" not in str(refusal.value) and refusal.value.__context__ is None
 
 
@@ -20,19 +19,16 @@ async def test_a_malformed_url_is_refused_by_name_and_never_quoted(url):
 async def test_a_cluster_or_a_sentinel_is_refused(tmp_path, mode):
     refusal = f"responses_redis_url names a Redis {mode.title()}"
     with RedisServer(tmp_path, mode=mode) as server, pytest.raises(ValueError, match=refusal):
-        await RedisWatch(float).use({"redis_url": None, "responses_redis_url": server.url})
+        await RedisWatch().use({"redis_url": None, "responses_redis_url": server.url})
 
 
 async def test_a_redis_that_stops_is_shown_until_it_is_back(tmp_path, monkeypatch):
     monkeypatch.setattr(redis_watch, "_PERIOD_S", 0.01)
-    shown = asyncio.Queue()
-    watch = RedisWatch(shown.put_nowait)
+    watch = RedisWatch()
     with RedisServer(tmp_path) as server:
         await watch.use({"redis_url": server.url})
-        assert not await shown.get()
-        for change, is_down in ((server.stop, True), (server.start, False)):
-            change()
-            async with asyncio.timeout(30):
-                while await shown.get() != is_down:
-                    pass
-            assert watch.is_down == is_down
+        assert not watch.is_down
+        server.stop()
+        await until(lambda: watch.is_down)
+        server.start()
+        await until(lambda: not watch.is_down)

@@ -29,6 +29,7 @@ class Writers:
         self._tasks: dict[Writer, asyncio.Task[None]] = {}
         self._beginning: set[Writer] = set()
         self._lookout: asyncio.Task[None] | None = None
+        self._is_leaving = False
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -60,8 +61,10 @@ class Writers:
 
     async def hand_over(self) -> None:
         """For an ingress that stops. What it cannot store now is taken over when its lease ends."""
+        # The lookout is not cancelled: inside redis-py, Python 3.11 can lose a cancellation.
+        self._is_leaving = True
         if self._lookout:
-            self._lookout.cancel()
+            await asyncio.wait([self._lookout], timeout=2 * LOOK_S)
         for writer in self._tasks:
             writer.release()
         if self._tasks:
@@ -69,7 +72,7 @@ class Writers:
 
     async def _look(self) -> None:
         trusted_from = 0.0
-        while True:
+        while not self._is_leaving:
             # After an outage every lease has ended, and their writers get the time to renew them.
             is_trusted, name = time.monotonic() >= trusted_from, _new_name()
             most = min(self._room(), _CLAIMED_AT_ONCE) if is_trusted else 0

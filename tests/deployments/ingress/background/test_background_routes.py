@@ -160,7 +160,8 @@ async def test_what_is_wrong_with_a_request_is_said_at_once(site):
     assert refusal(await ingress.http.post("compact", json=asked)) == "background"
     site.is_full = True
     assert (await ingress.create()).status_code == 429
-    assert (site.redis.keys("guiderail:[rb]*"), len(ingress.writers)) == ([], 0)
+    await until(lambda: not ingress.writers)
+    assert site.redis.keys("guiderail:[rb]*") == []
 
     site.is_full = False
     ordinary, begun = (await ingress.create(background=False)).json()["id"], await ingress.begun()
