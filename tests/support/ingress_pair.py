@@ -149,6 +149,7 @@ class Ingress:
         self.writers = background.writers
         self._awake, self._connect = asyncio.Event(), background.store.redis
         self._awake.set()
+        self._calls = 0
         self.writers._ledger._connect = self._connect_when_awake
         self.app = create_app(
             self.pipeline, lambda: site.settings, behind_serve=False, background=background
@@ -193,6 +194,12 @@ class Ingress:
         self._awake.clear()
         self.engines.writes_junk = True
 
+    async def lose_leases_to(self, heir):
+        """Once it is frozen. A call of its own that is under way would renew them, or claim."""
+        await until(lambda: not self._calls)
+        self.site.end_leases()
+        await until(lambda: heir.writers)
+
     async def wake(self):
         self._awake.set()
         await until(lambda: not self.writers)
@@ -201,17 +208,20 @@ class Ingress:
     async def kill(self):
         self.freeze()
         tasks = [self.writers._lookout, *self.writers._tasks.values()]
-        while tasks:  # A cancellation can get lost inside redis-py.
-            for task in tasks:
-                task.cancel()
-            _, tasks = await asyncio.wait(tasks, timeout=0.1)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
         await self.pipeline.tenancy.close()
 
     @asynccontextmanager
     async def _connect_when_awake(self):
         await self._awake.wait()
-        async with self._connect() as redis:
-            yield redis
+        self._calls += 1
+        try:
+            async with self._connect() as redis:
+                yield redis
+        finally:
+            self._calls -= 1
 
 
 class Site:

@@ -67,7 +67,7 @@ class Accounts:
     def closed(self, entry: Entry, run: EngineRun) -> None:
         if run.counts:
             note_run(entry, run)
-            self.release(entry)
+        self.release(entry)
 
     def release(self, entry: Entry) -> None:
         entry.holds -= 1

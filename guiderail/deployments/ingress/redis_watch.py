@@ -8,6 +8,7 @@ from typing import Any
 from redis import RedisError
 from redis.asyncio import Redis
 
+from guiderail.deployments.ingress.spare_redis import redis_client
 from guiderail.deployments.redis_urls import check_redis_url
 
 _PERIOD_S = 2.0
@@ -26,7 +27,7 @@ class RedisWatch:
         for name, url in urls.items():
             if url and url not in clients:
                 check_redis_url(url, name)
-                clients[url] = self._clients.get(url) or Redis.from_url(url)
+                clients[url] = self._clients.get(url) or redis_client(url)
                 info = await _answer(clients[url].info("server")) or {}
                 mode = info.get("redis_mode") or info.get("server_mode")  # the second is Valkey's
                 if mode in ("cluster", "sentinel"):

@@ -8,12 +8,24 @@ from typing import Any
 
 from redis import RedisError
 from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 logger = logging.getLogger("ray.serve")
 
 Command = Callable[[Redis], Awaitable[Any]]
 
 _REST_S = 5.0
+
+
+def redis_client(url: str, retries: int = 0) -> Redis:
+    """Its user sets the deadline: under redis-py's own, Python 3.11 can lose a cancellation."""
+    return Redis.from_url(
+        url,
+        socket_timeout=None,
+        retry=Retry(NoBackoff(), retries),
+        max_connections=4096,  # Past redis-py's 100, a burst would pass for an outage.
+    )
 
 
 class SpareRedis:
@@ -28,8 +40,7 @@ class SpareRedis:
 
     def use(self, url: str | None) -> None:
         if url != self._url:
-            # Past redis-py's own 100 connections, a burst would pass for an outage.
-            self._url, self._redis = url, Redis.from_url(url, max_connections=4096) if url else None
+            self._url, self._redis = url, redis_client(url) if url else None
 
     async def ask(self, command: Command) -> Any:
         """None without Redis, and for some seconds after it has failed."""

@@ -29,7 +29,6 @@ class Writers:
         self._tasks: dict[Writer, asyncio.Task[None]] = {}
         self._beginning: set[Writer] = set()
         self._lookout: asyncio.Task[None] | None = None
-        self._is_leaving = False
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -61,10 +60,8 @@ class Writers:
 
     async def hand_over(self) -> None:
         """For an ingress that stops. What it cannot store now is taken over when its lease ends."""
-        # The lookout is not cancelled: inside redis-py, Python 3.11 can lose a cancellation.
-        self._is_leaving = True
         if self._lookout:
-            await asyncio.wait([self._lookout], timeout=2 * LOOK_S)
+            self._lookout.cancel()
         for writer in self._tasks:
             writer.release()
         if self._tasks:
@@ -72,7 +69,7 @@ class Writers:
 
     async def _look(self) -> None:
         trusted_from = 0.0
-        while not self._is_leaving:
+        while True:
             # After an outage every lease has ended, and their writers get the time to renew them.
             is_trusted, name = time.monotonic() >= trusted_from, _new_name()
             most = min(self._room(), _CLAIMED_AT_ONCE) if is_trusted else 0

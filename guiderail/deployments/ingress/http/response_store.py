@@ -20,10 +20,9 @@ import msgspec
 from cachetools import TLRUCache
 from redis import RedisError
 from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from guiderail import limits
+from guiderail.deployments.ingress.spare_redis import redis_client
 from guiderail.deployments.settings import FrontSettings
 from guiderail.errors import RequestError
 
@@ -165,8 +164,7 @@ class ResponseStore:
             return
         if url not in self._clients:
             # The one retry replaces a pooled connection that the server has closed.
-            retry = Retry(NoBackoff(), 1)
-            self._clients[url] = Redis.from_url(url, retry=retry, max_connections=4096)
+            self._clients[url] = redis_client(url, retries=1)
         try:
             async with asyncio.timeout(WAIT_S):
                 yield self._clients[url]

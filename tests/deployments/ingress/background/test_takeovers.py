@@ -89,7 +89,7 @@ async def test_a_takeover_at_every_token_changes_no_event(site, case):
             await running.writers.hand_over()
         else:
             running.freeze()
-            await until(lambda heir=other: site.end_leases() or heir.writers)
+            await running.lose_leases_to(other)
             await (running.wake() if fault == "freeze" else running.kill())
         await until(lambda heir=other: heir.engines.open)
         await until(lambda old=running: not old.engines.open)
@@ -202,7 +202,7 @@ async def test_a_writer_that_wakes_after_its_heir_has_ended_counts_nothing(site,
     first, second = await site.ingress(), await site.ingress()
     response_id = await paused_at(site, first, 2)
     first.freeze()
-    await until(lambda: site.end_leases() or second.writers)
+    await first.lose_leases_to(second)
     site.allowed = CONTEXT
     await second.events(response_id)
     await until(lambda: not second.writers)
@@ -240,7 +240,7 @@ async def test_a_stale_writer_that_has_finished_stores_and_counts_nothing(site):
     first.engines.writes_junk, site.allowed = False, CONTEXT
     await until(lambda: not first.engines.open)
     site.output, site.allowed = "Hm.</think>Another.", 2
-    await until(lambda: site.end_leases() or second.writers)
+    await first.lose_leases_to(second)
     await first.wake()
     site.allowed = CONTEXT
     assert text_of(await first.events(response_id)) == "Another."
