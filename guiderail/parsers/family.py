@@ -1,6 +1,7 @@
 """What a model family provides: a prompt, a grammar and a parser, which agree with each other."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -17,12 +18,27 @@ GrammarLevel = Literal["full", "names", "off"]
 """How much of a call is constrained: all of its schema, the tool's name and the form, or none."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Prompt:
     token_ids: Sequence[int]
-    images: tuple[bytes, ...] = ()
-    left_out: tuple[str, ...] = ()
+    """Made from `packed` when it is read. Serving needs no object for each id."""
+    images: tuple[bytes, ...]
+    left_out: tuple[str, ...]
     """What the model is not shown: distinct ASCII labels, each `KIND` or `KIND:NAME`."""
+
+    def __init__(
+        self,
+        token_ids: Sequence[int],
+        images: tuple[bytes, ...] = (),
+        left_out: tuple[str, ...] = (),
+    ) -> None:
+        self.packed: array[int]
+        vars(self).update(packed=array("I", token_ids), images=images, left_out=left_out)
+
+    def __getattr__(self, name: str) -> list[int]:
+        if name != "token_ids":
+            raise AttributeError(name)
+        return self.packed.tolist()
 
 
 class OutputParser(ABC):
@@ -94,7 +110,7 @@ class TemplateFamily(Family):
     def prompt(self, conversation: Conversation) -> Prompt:
         conversation = with_unreadable_images_noted(conversation, takes_images=False)
         rendered = self._template.render(conversation, *self._messages_and_tools(conversation))
-        return Prompt(self._template.encode(rendered), left_out=conversation.left_out)
+        return Prompt(self._template.packed(rendered), left_out=conversation.left_out)
 
     def _messages_and_tools(self, conversation: Conversation) -> tuple[list[Json], list[Json]]:
         return self._template.messages(conversation), self._template.tools(conversation)

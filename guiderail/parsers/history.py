@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from operator import attrgetter, itemgetter
 
 from cachetools import LRUCache, cached
 from msgspec.structs import replace
@@ -106,12 +107,12 @@ def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
         left = places[result.tool_call_id]
         return left.popleft() if len(left) > 1 else left[0]
 
-    for role, group in groupby(_whole_turns(messages), key=lambda message: message.role):
+    for role, group in groupby(_whole_turns(messages), key=attrgetter("role")):
         run = list(group)
         if role == "tool" and all(result.tool_call_id in places for result in run):
-            placed = sorted(zip(map(place_of, run), run, strict=True), key=lambda pair: pair[0])
+            placed = sorted(zip(map(place_of, run), run, strict=True), key=itemgetter(0))
             run = [replace(result, name=names[place]) for place, result in placed]
-        for message in run:
+        for message in filter(attrgetter("tool_calls"), run):
             places |= {call.id: deque() for call in message.tool_calls}
             for call in message.tool_calls:
                 places[call.id].append(len(names))
@@ -122,7 +123,7 @@ def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
 
 def _whole_turns(messages: Sequence[Message]) -> Iterator[Message]:
     """Clients may store one turn as several messages: its reasoning, its text, each call."""
-    for (role, name), group in groupby(messages, key=lambda message: (message.role, message.name)):
+    for (role, name), group in groupby(messages, key=attrgetter("role", "name")):
         run = list(group)
         if role != "assistant" or len(run) == 1 or not any(map(_is_part_of_turn, run)):
             yield from run

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from guiderail import limits
 from guiderail.deployments.catalog import read_family
-from guiderail.deployments.messages import Prepared, PrepareRequest, encode, pack_ids
+from guiderail.deployments.messages import Prepared, PrepareRequest, encode
 from guiderail.deployments.preprocessor.lark_tools import inexpressible, unbound
 from guiderail.deployments.settings import ModelSettings
 from guiderail.errors import RequestError, context_exceeded
@@ -30,7 +30,6 @@ T = TypeVar("T")
 # A refusal gives the exact count of a prompt that is too long by up to half a context, or by this
 # many tokens. An agent reads from it how much must go.
 _COUNTED_BEYOND_CONTEXT = 8192
-_IDS_AT_ONCE = 1 << 16
 _ANNOTATIONS = ("title", "description", "examples", "default", "$comment")
 
 _prompts = msgspec.msgpack.Decoder[Conversation | PlainPrompt](Conversation | PlainPrompt)
@@ -61,8 +60,8 @@ def tokenized(family: Family, prompt: Conversation | PlainPrompt, context: int |
             rendered = render(family, prompt)
     except TooManyTokens:
         raise context_exceeded(context, f"over {ceiling}") from None
-    if len(rendered.token_ids) >= context:
-        raise context_exceeded(context, len(rendered.token_ids))
+    if len(rendered.packed) >= context:
+        raise context_exceeded(context, len(rendered.packed))
     return with_constraint(family, rendered, None)
 
 
@@ -122,10 +121,7 @@ def constrain(
 
 
 def with_constraint(family: Family, prompt: Prompt, constraint: Constraint | None) -> Prepared:
-    digest = family.vocabulary.table.digest
-    # In slices, between which a thread hands the interpreter to the event loop.
-    ids, starts = prompt.token_ids, range(0, len(prompt.token_ids), _IDS_AT_ONCE)
-    packed = b"".join([pack_ids(ids[start : start + _IDS_AT_ONCE]) for start in starts])
+    packed, digest = prompt.packed.tobytes(), family.vocabulary.table.digest
     return Prepared(packed, digest, constraint, prompt.images, left_out=prompt.left_out)
 
 

@@ -7,16 +7,18 @@ sends goes through untouched, and whatever it spells, alone or joined to its nei
 import json
 import re
 import secrets
+from array import array
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from guiderail.errors import RequestError
 from guiderail.parsers.checkpoint.files import Checkpoint, CheckpointError
-from guiderail.parsers.conversation import Conversation, Message, Tool
+from guiderail.parsers.conversation import Conversation, Message, Tool, ToolCall
 from guiderail.parsers.history import (
     EFFORTS,
     nearest_effort,
@@ -31,7 +33,11 @@ SAMPLE_TOOL = {
     "function": {"name": "declared_tool", "description": "", "parameters": {"properties": {}}},
 }
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_TEXT_METHODS = frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith"))
+_HARMLESS: dict[type, set[str]] = {
+    str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith"},
+    dict: {"items", "get"},
+    LoopContext: {"index", "index0", "first", "last"},
+}
 _GREETING = [{"role": "user", "content": "Hi"}]
 _LATER_TOOLS = "From here on you may also call these tools, in the same way:\n<tools>\n{}\n</tools>"
 
@@ -48,9 +54,10 @@ def _raise_exception(message: str) -> NoReturn:
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Jinja finds a message's field only after an exception, which is half of a rendering."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is str and attribute in _TEXT_METHODS:
+        if attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
@@ -177,6 +184,9 @@ class ChatTemplate:
         return rendered + str(begun.get("content", ""))
 
     def encode(self, rendered: str) -> list[int]:
+        return self.packed(rendered).tolist()
+
+    def packed(self, rendered: str) -> "array[int]":
         return self._vocabulary.encode_split(self._stand_in.split(rendered), int)
 
     def _render(self, variables: Mapping[str, Any]) -> str:
@@ -219,22 +229,16 @@ class ChatTemplate:
         content, reasoning = text_of(message), message.reasoning
         if message.role == "assistant" and reasoning is None and self._knows_reasoning:
             content, reasoning = _without_inline_reasoning(content)
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": _as_object(call.arguments)},
-            }
-            for call in message.tool_calls
-        ]
-        optional = {
-            "reasoning_content": reasoning or None,
-            "tool_calls": calls or None,
-            "tool_call_id": message.tool_call_id,
-            "name": message.name,
-        }
-        present = {key: value for key, value in optional.items() if value is not None}
-        return {"role": message.role, "content": content, **present}
+        shown: Json = {"role": message.role, "content": content}
+        if reasoning:
+            shown["reasoning_content"] = reasoning
+        if message.tool_calls:
+            shown["tool_calls"] = list(map(_call, message.tool_calls))
+        if message.tool_call_id is not None:
+            shown["tool_call_id"] = message.tool_call_id
+        if message.name is not None:
+            shown["name"] = message.name
+        return shown
 
 
 def declared_tools(conversation: Conversation) -> list[Json]:
@@ -253,10 +257,11 @@ def _tools_at_top(conversation: Conversation, *, late_ones: bool) -> list[Tool]:
     return list({tool.name: tool for tool in tools}.values())
 
 
-def _as_object(arguments: str) -> Json:
+def _call(call: ToolCall) -> Json:
     """Templates can only show an object, and a broken call must not end a conversation."""
-    value = parse_json(arguments)
-    return value if isinstance(value, dict) else {}
+    value = parse_json(call.arguments)
+    function = {"name": call.name, "arguments": value if isinstance(value, dict) else {}}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _without_inline_reasoning(content: str) -> tuple[str, str | None]:

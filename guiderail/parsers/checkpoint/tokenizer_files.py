@@ -5,10 +5,10 @@ import re
 import sys
 import threading
 from abc import abstractmethod
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ def token_ceiling(tokens: int) -> Iterator[None]:
         _tokens_left.reset(before)
 
 
-def _counted(token_ids: list[int]) -> list[int]:
+def _counted(token_ids: "array[int]") -> "array[int]":
     if (left := _tokens_left.get() - len(token_ids)) < 0:
         raise TooManyTokens
     _tokens_left.set(left)
@@ -68,31 +68,34 @@ class _FileVocabulary(Vocabulary):
             control_ids=frozenset(self.controls.values()),
             stop_ids=tuple(stop_ids),
         )
-        self._segments: LRUCache[str, tuple[tuple[int, ...], int]] = LRUCache(
+        self._segments: LRUCache[str, tuple[array[int], int]] = LRUCache(
             SEGMENT_CACHE_BYTES, getsizeof=lambda entry: entry[1]
         )
         self._lock = threading.Lock()
-        # Segments share these objects, so that copying one makes no numbers.
-        self._ids = tuple(range(max(tokens) + 1))
 
     @abstractmethod
     def _encode(self, text: str) -> Iterator[list[int]]:
         """A piece at a time, so that a ceiling can end it early."""
 
     def encode_text(self, text: str) -> list[int]:
+        self.add_text(token_ids := array("I"), text)
+        return token_ids.tolist()
+
+    def add_text(self, token_ids: "array[int]", text: str) -> None:
         with self._lock:
             known = self._segments.get(text)
         if known is not None:
-            return _counted(list(known[0]))
+            token_ids += _counted(known[0])
+            return
         # Requests are mended at the edge, but a program may call this with any string.
-        whole = text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-        token_ids = list(chain.from_iterable(map(_counted, self._encode(whole))))
-        size = sys.getsizeof(text) + 8 * len(token_ids) + _CACHE_ENTRY_OVERHEAD
+        whole, new = text if text.isascii() else _SURROGATE.sub("\ufffd", text), array("I")
+        for piece in self._encode(whole):
+            new += _counted(array("I", piece))
+        size = sys.getsizeof(text) + sys.getsizeof(new) + _CACHE_ENTRY_OVERHEAD
         if size <= self._segments.maxsize:
-            entry = (tuple(map(self._ids.__getitem__, token_ids)), size)
             with self._lock:
-                self._segments[text] = entry
-        return token_ids
+                self._segments[text] = new, size
+        token_ids += new
 
 
 def _byte_level_alphabet() -> dict[int, int]:

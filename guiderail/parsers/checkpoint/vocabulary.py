@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
@@ -19,18 +20,23 @@ class Vocabulary(ABC):
     def encode_text(self, text: str) -> list[int]:
         """Ordinary tokens only, whatever the text spells."""
 
+    def add_text(self, token_ids: "array[int]", text: str) -> None:
+        """Appends what `encode_text` gives."""
+        token_ids.extend(self.encode_text(text))
+
     def encode_markup(self, text: str) -> list[int]:
         """Turns each spelled marker into its control token. Never for a chat client's text."""
-        return self.encode_split(self.marker_pattern.split(text), self.controls.__getitem__)
+        pieces = self.marker_pattern.split(text)
+        return self.encode_split(pieces, self.controls.__getitem__).tolist()
 
-    def encode_split(self, pieces: list[str], control_id: Callable[[str], int]) -> list[int]:
+    def encode_split(self, pieces: list[str], control_id: Callable[[str], int]) -> "array[int]":
         """Takes texts and markers in turn, as a pattern that captures the markers splits them."""
-        token_ids: list[int] = []
+        token_ids = array("I")
         for position, piece in enumerate(pieces):
             if position % 2:
                 token_ids.append(control_id(piece))
             elif piece:
-                token_ids += self.encode_text(piece)
+                self.add_text(token_ids, piece)
         return token_ids
 
     @cached_property

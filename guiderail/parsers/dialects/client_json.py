@@ -21,6 +21,8 @@ Json = dict[str, Any]
 _SLICE_BYTES = 1 << 17
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_NOT_STRUCTURE = _NOT_BRACKETS.translate(None, b'",')
+_ESCAPED = re.compile(rb'\\[\\"]')
 # An odd run of backslashes, and then a whole pair or half of one.
 _SURROGATE = re.compile(
     r"\\(?<!\\\\)(?:\\\\)*+u(?i:d[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(d[89a-f][\da-f]{2}))", re.A
@@ -65,10 +67,9 @@ def _enforce_shape(raw: bytes, param: str | None) -> None:
     depth = containers = commas = quotes = 0
     open_escape = b""
     for start in range(0, len(raw), _SLICE_BYTES):
-        text = open_escape + raw[start : start + _SLICE_BYTES]
-        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        text = _ESCAPED.sub(b"", open_escape + raw[start : start + _SLICE_BYTES])
         open_escape = b"\\" if text.endswith(b"\\") else b""
-        pieces = text.split(b'"')
+        pieces = text.translate(None, _NOT_STRUCTURE).split(b'"')
         structure = b"".join(pieces[quotes % 2 :: 2])
         quotes += len(pieces) - 1
 

@@ -48,7 +48,10 @@ def part_text(text: str | msgspec.UnsetType | None, param: str) -> str:
 
 
 def first_set(*values: T | None) -> T | None:
-    return next((value for value in values if value is not None), None)
+    for value in values:
+        if value is not None:
+            return value
+    return None
 
 
 def read(value: Any, kind: type[T], param: str = "") -> T:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
@@ -70,7 +69,7 @@ def encode_prompt(
         writer.directive("response-format", _response_format(conversation.answer))
     begun = conversation.messages[-1] if conversation.prefill else Message("assistant")
     writer.begin(begun, in_answer=conversation.prefill == "answer")
-    return replace(writer.prompt(), left_out=conversation.left_out)
+    return writer.prompt(conversation.left_out)
 
 
 class _MessageWriter(XtmlWriter):

@@ -1,5 +1,7 @@
 """XTML, in which `<|open|>x a="v"<|sep|>` starts an element and `<|close|>x<|sep|>` ends it."""
 
+from array import array
+
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.family import Prompt
 
@@ -21,15 +23,15 @@ class XtmlWriter:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._ids: list[int] = []
-        self._tags: dict[tuple[object, ...], list[int]] = {}
+        self._ids = array("I")
+        self._tags: dict[tuple[object, ...], array[int]] = {}
         self._images: list[bytes] = []
         self._slot: list[int] = []
         self._slot_positions: set[int] = set()
 
     def text(self, text: str) -> None:
         if text:
-            self._ids += self._vocabulary.encode_text(text)
+            self._vocabulary.add_text(self._ids, text)
 
     def open(self, tag: str, **attributes: str) -> None:
         self._tag(OPEN, tag, attributes)
@@ -50,29 +52,28 @@ class XtmlWriter:
         """The placeholder is ordinary tokens, a run that the engine finds and expands."""
         self._slot = self._vocabulary.encode_text(placeholder)
         self._slot_positions.add(len(self._ids))
-        self._ids += self._slot
+        self._ids.extend(self._slot)
         self._images.append(data)
 
-    def prompt(self) -> Prompt:
-        if not self._images:
-            return Prompt(self._ids)
-        return Prompt(self._without_false_slots(), tuple(self._images))
+    def prompt(self, left_out: tuple[str, ...] = ()) -> Prompt:
+        token_ids = self._without_false_slots() if self._images else self._ids
+        return Prompt(token_ids, tuple(self._images), left_out)
 
     def _tag(self, marker: str, tag: str, attributes: dict[str, str]) -> None:
         key = (marker, tag, *attributes.items())
         ids = self._tags.get(key)
         if ids is None:
             controls, encode = self._vocabulary.controls, self._vocabulary.encode_text
-            ids = self._tags[key] = [controls[marker], *encode(tag)]
+            ids = self._tags[key] = array("I", [controls[marker], *encode(tag)])
             for name, value in attributes.items():
                 for segment in (f" {name}", '="', escape_attribute(value), '"'):
-                    ids += encode(segment)
+                    ids.extend(encode(segment))
             ids.append(controls[SEP])
         self._ids += ids
 
     def _without_false_slots(self) -> list[int]:
         """Text that happens to give a placeholder's ids is spelled out one character at a time."""
-        ids, slot, vocabulary = self._ids, self._slot, self._vocabulary
+        ids, slot, vocabulary = self._ids.tolist(), self._slot, self._vocabulary
         spelled = [
             token_id
             for character in vocabulary.decode(slot)

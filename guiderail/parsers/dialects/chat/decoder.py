@@ -202,10 +202,11 @@ def _message(sent: ChatMessage, param: str, tools: "_Tools") -> Message:
     parts, path = first_set(sent.content, sent.refusal), f"{param}.content"
     if role == "tool":
         content += result_parts(parts, path) if parts != "" else ()
-    elif parts and not isinstance(parts, str | list):
+    elif parts and isinstance(parts, str):
+        content.append(parts)
+    elif parts and not isinstance(parts, list):
         raise invalid(path, "must be a string or a list of parts")
     elif parts:
-        parts = [parts] if isinstance(parts, str) else parts
         for index, part in enumerate(read(parts, list[str | ChatPart], path)):
             if not isinstance(part, str) and part.type in _THOUGHTS and role == "assistant":
                 thoughts.append(part)
@@ -221,13 +222,15 @@ def _message(sent: ChatMessage, param: str, tools: "_Tools") -> Message:
         tool_calls=tuple(map(_past_call, calls)),
         tool_call_id=sent.tool_call_id,
         name=sent.name or None,
-        tools=tools.read(sent.tools, f"{param}.tools"),
+        tools=tools.read(sent.tools, f"{param}.tools") if sent.tools else (),
     )
 
 
 def _reasoning(sent: ChatMessage, thoughts: list[ChatPart]) -> str | None:
     """Gateways send the same reasoning in several spellings, so only one is taken."""
     details = sent.reasoning_details or ()
+    if not (thoughts or details or sent.thinking_blocks):
+        return sent.reasoning_content or first_set(sent.reasoning, sent.reasoning_content)
     return (
         sent.reasoning_content
         or sent.reasoning
