@@ -98,10 +98,10 @@ groups:
         annotations:
           summary: "Streams end early ({{ $labels.cause }})"
       - alert: GuiderailIngressLost
-        expr: sum by (model) (increase(ray_guiderail_takeovers_total[15m])) > 0
+        expr: sum by (model) (increase(ray_guiderail_engine_orphaned_turns_total[15m])) > 0
         labels: {severity: ticket}
         annotations:
-          summary: "Background responses of {{ $labels.model }} went on at another ingress"
+          summary: "An ingress vanished while it ran turns of {{ $labels.model }}"
       - alert: GuiderailManyRefusals
         expr: sum by (status) (rate(ray_guiderail_error_replies_total{status=~"4.."}[5m])) > 5
         for: 10m
