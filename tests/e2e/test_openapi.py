@@ -41,7 +41,7 @@ def send(cluster, case):
 def test_no_request_gets_a_server_error(cluster, page, mode):
     for result in page.get_all_operations():
         operation = result.ok()
-        if mode.is_negative and operation.path not in SERVABLE:
+        if mode.is_negative and operation.path not in (*SERVABLE, "/v1/feedback"):
             continue
 
         @settings(
@@ -55,7 +55,7 @@ def test_no_request_gets_a_server_error(cluster, page, mode):
         def fuzz(case):
             send(cluster, case)
             # A made-up model is refused at once, so a few fields go on in a request that is served.
-            if isinstance(case.body, dict):
+            if case.path in SERVABLE and isinstance(case.body, dict):
                 case.headers.clear()
                 fields = dict(list(case.body.items())[:4])
                 case.body = SERVABLE[case.path] | fields | BRIEF

@@ -1,13 +1,13 @@
 """Each SDK finishes a loop of call, result and answer."""
 
 import re
-from pathlib import Path
 from typing import Literal
 
 import anthropic
 import openai
 import pytest
 
+from tests.support import manual
 from tests.support.sdks import (
     ANTHROPIC_TIDE,
     BRIEF_THOUGHT,
@@ -146,9 +146,9 @@ async def test_the_agents_sdk(cluster, api, model, streamed):
     assert isinstance(result.final_output, Verdict)
 
 
-def test_the_examples_in_the_docs_print_what_they_say(cluster, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+@pytest.mark.parametrize("page", ["api", "background"])
+def test_the_examples_in_the_docs_print_what_they_say(cluster, page, monkeypatch, capsys):
+    code = "\n".join(manual.blocks(page, "python"))
     for vendor, path in (("OPENAI", "/v1"), ("ANTHROPIC", "")):
         monkeypatch.setenv(f"{vendor}_BASE_URL", cluster.url + path)
         monkeypatch.setenv(f"{vendor}_API_KEY", cluster.api_key)
