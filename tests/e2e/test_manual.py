@@ -66,7 +66,7 @@ def test_the_reference_lists_every_metric_and_no_other(cluster):
     listed = {
         f"ray_guiderail_{name}": set(re.findall(r"`(\w+)`", labels))
         for names, labels in rows
-        for name in re.findall(r"`(\w+)`", names)
+        for name in re.findall(r"`(\w+)`", re.sub(r"\(.*?\)", "", names))
     }
 
     def exported():
