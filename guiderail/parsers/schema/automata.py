@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from guiderail.parsers.schema.characters import ANY_CHARACTER, NO_CHARACTER, Characters
 
-MAX_STATES = 1000
+MAX_STATES = 1100
 
 _State = TypeVar("_State", bound=Hashable)
 Edges = dict[int, Characters]

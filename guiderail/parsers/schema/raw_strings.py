@@ -11,7 +11,7 @@ from guiderail.parsers.schema.pattern_automata import not_matching, read_pattern
 from guiderail.parsers.schema.shape import Shape
 from guiderail.parsers.schema.strings import patterns_of
 
-_GUARDED_CHARACTERS = 6
+_GUARDED_START = re.compile(r"\W+[a-z]+.")
 
 
 class RawStrings:
@@ -39,7 +39,7 @@ class RawStrings:
         self._tail = rules.add(f"{tail} {close}") if tail else self.anything
         # Where a vocabulary gives controls their plain spelling, xgrammar would take the marker
         # both ways and lose its place. So a value that is read by bytes cannot spell its start.
-        guard, _ = read_pattern(not_matching(re.escape(marker[:_GUARDED_CHARACTERS])))
+        guard, _ = read_pattern(not_matching(re.escape(_GUARDED_START.findall(marker)[0])))
         assert guard is not None
 
         def spell(characters: Characters) -> str | None:

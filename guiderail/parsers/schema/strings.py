@@ -11,7 +11,7 @@ from guiderail.parsers.schema.patterns import repeated_class, string_expression
 from guiderail.parsers.schema.shape import Counts, Shape
 
 # In walks of the vocabulary. A schema is to compile within 2 s.
-_MAX_WALKS_A_SCHEMA = 30
+_MAX_WALKS_A_SCHEMA = 32
 MAX_WALKS_A_TURN = 130
 _CHEAP_REGEX = 8
 # In characters of rules.

@@ -39,7 +39,7 @@ LIMITS = {
     "characters of keys": (10_000, lambda n: (listing(["a", "k" * (n - 1)]), {"a": "x"})),
     "string length": (128, lambda n: one(STRING | {"maxLength": n}, "a" * (n + 1))),
     "states of a pattern": (
-        997,
+        1097,
         lambda n: one(STRING | {"pattern": f"^-[ab]{{1,{n}}}$"}, "-" + "a" * (n + 1)),
     ),
     "pattern length": (1000, lambda n: one(STRING | {"pattern": f"^a(?#{'x' * (n - 7)})$"}, "b")),

@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 
 from guiderail.parsers.schema.argument_types import argument_types
 from guiderail.parsers.schema.pattern_automata import not_matching, read_pattern
-from tests.support.grammars import Grammar, answer, chat, taking, tool
+from tests.support.grammars import Grammar, answer, call_text, chat, taking, tool
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 CAR = {"properties": {"kind": {"const": "car"}}}
@@ -110,22 +110,44 @@ def test_a_format_binds_only_a_strict_tool(name):
         assert grammar.accepts_call({"value": "tomorrow at nine"}) != strict
 
 
+@pytest.mark.parametrize("name", ["glm", "k3"])
+def test_quoted_and_unquoted_strings_are_counted_in_one_tool(name):
+    short = STRING | {"maxLength": 128}
+    parameters = {"properties": {"title": short, "tags": {"type": "array", "items": short}}}
+    grammar = Grammar(name, chat(tool(parameters, strict=True)))
+    for title, tag in product((128, 129), repeat=2):
+        accepted = grammar.accepts_call({"title": "t" * title, "tags": ["t" * tag]})
+        assert accepted == (title == tag == 128)
+
+
 @pytest.mark.parametrize("name", ["glm", "smollm2"])
-def test_shortcuts_leave_every_mask_exact(name):
-    parameters = taking(STRING | {"pattern": "^[^/]*$", "maxLength": 40})
+@pytest.mark.parametrize("pattern", ["", "^[^/]*$", "^(?!.*<!-)"])
+def test_shortcuts_leave_every_mask_exact(name, pattern):
+    parameters = taking(STRING | {"pattern": pattern, "maxLength": 40})
     grammar = Grammar(name, chat(tool(parameters, strict=True), tool_choice="required"))
     opening = {"glm": "<tool_call>f<arg_key>value</arg_key><arg_value>"}.get(
         name, '<tool_call>\n{"name": "f", "arguments": {"value": "'
     )
     tokens = grammar.vocabulary.table.tokens
     odd = [n for n, t in enumerate(tokens) if t and (len(t) > 12 or not t.strip().isalpha())]
-    for written in ("", "a<", "a" * 23, "a" * 24, "a" * 38):
+    for written in ("", "a<", "a" * 23, "a" * 24, "a" * 33 + "<", "a" * 39):
         matcher = grammar.after(grammar.vocabulary.encode_markup(opening + written))
         allowed = grammar.allowed(matcher)
         for token_id in odd:
             accepted = matcher.accept_token(token_id)
             assert accepted == allowed[token_id], (written, tokens[token_id])
             matcher.rollback(int(accepted))
+
+
+@pytest.mark.parametrize(("name", "marker"), [("glm", "</arg_"), ("k3", "<|close|")])
+def test_a_counted_string_has_no_dead_end_in_a_marker(name, marker):
+    parameters = {"properties": {"title": STRING | {"maxLength": 40}, "page": INTEGER}}
+    grammar = Grammar(name, chat(tool(parameters, strict=True)), plain_controls=True)
+    assert grammar.accepts_call({"title": f"a {marker[:-1]} b", "page": 1})
+    start = call_text(grammar.model.name, "f", [("title", "@")]).partition("@")[0]
+    encode = grammar.vocabulary.encode_markup
+    assert grammar.after(encode(start + marker[:-1])) is not None
+    assert grammar.after(encode(start + marker[:-1]) + encode(marker[-1])) is None
 
 
 def test_glm_takes_a_type_from_a_condition_or_a_keys_pattern():
