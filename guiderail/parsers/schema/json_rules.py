@@ -15,6 +15,7 @@ from guiderail.parsers.ebnf import EMPTY, Rules, literal, writable
 from guiderail.parsers.schema.automaton_rules import Quoting
 from guiderail.parsers.schema.characters import ASCII, ESCAPED_IN_JSON, Characters
 from guiderail.parsers.schema.json_strings import ESCAPE, STRING_CHARACTER, json_quoting
+from guiderail.parsers.schema.key_order import LargeObjects
 from guiderail.parsers.schema.members import Members, ObjectFormat, ObjectSyntax, OtherKeys
 from guiderail.parsers.schema.numbers import multiples_of, number_pattern
 from guiderail.parsers.schema.patterns import Expression
@@ -83,6 +84,7 @@ class JsonText:
             key_escape=rules.regex(ESCAPE),
         )
         self.other_keys = OtherKeys(rules, self.objects, self.quoting)
+        self.large = LargeObjects(rules)
 
     def affords(self, expression: Expression) -> bool:
         """Books a string's limit against the grammar's compile time. A repeat is free."""
@@ -108,7 +110,7 @@ class JsonRules:
         self._unfinished: dict[Hashable, str | None] = {}
         self.strings = StringRules(text.rules, resolver.patterns, self.limits.string_length)
         self._members = Members(
-            text.rules, resolver, self.strings if strict else None, self._is_mistake
+            text.rules, resolver, self.strings if strict else None, self._is_mistake, text.large
         )
         self.objects = ObjectFormat(
             text.objects,

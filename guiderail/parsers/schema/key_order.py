@@ -1,6 +1,6 @@
 """Rules for a whole object from those of its members, in any order or in the schema's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache, partial
 from math import prod
 from typing import NamedTuple
@@ -9,8 +9,11 @@ from guiderail.parsers.ebnf import Rules
 from guiderail.parsers.schema.object_syntax import ObjectSyntax
 from guiderail.parsers.schema.shape import Counts
 
-# Remembering which of n members were written takes 2**n rules.
+# Remembering which of n members were written takes 2**n rules. No context-free grammar for all
+# their orders is less than exponential.
 MAX_TRACKED_REQUIRED = 6
+_MAX_TRACKED_IF_STRICT = 10
+_MAX_LARGE_SUBSETS_A_TURN = 1280
 _MAX_TRACKED_WITH_OPTIONAL = 3
 _MAX_COUNTING_RULES = 600
 _MAX_INTERLEAVED_MOVES = 2000
@@ -140,17 +143,40 @@ def any_order(
     optional: list[str],
     other: Others,
     counts: Counts = (0, None),
+    tracked: int = MAX_TRACKED_REQUIRED,
 ) -> str:
     """From an expression for each member. There must be members enough for `counts`."""
     few = len(required) + len(optional) <= _MAX_TRACKED_WITH_OPTIONAL
     free = [*([] if few else optional), *_listed(other)]
     progress = (
         _Subsets(required + optional if few else required, len(required))
-        if len(required) <= MAX_TRACKED_REQUIRED
+        if len(required) <= tracked
         else _Tally(rules, required)
     )
     extras = _Extras.within(counts, len(required), progress.states)
     return _by_states(rules, syntax, progress, free, extras)
+
+
+class LargeObjects:
+    """Tracks more required members than `any_order` does by itself, within one grammar's budget."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._subsets_left = _MAX_LARGE_SUBSETS_A_TURN
+        self._written: dict[Hashable, str] = {}
+
+    def any_order(
+        self, syntax: ObjectSyntax, required: list[str], optional: list[str], others: list[str]
+    ) -> str | None:
+        """None if there are too few to need it, or too many."""
+        key, count = (syntax, *map(tuple, (required, optional, others))), len(required)
+        is_large = MAX_TRACKED_REQUIRED < count <= _MAX_TRACKED_IF_STRICT
+        if key not in self._written and is_large and 1 << count <= self._subsets_left:
+            self._subsets_left -= 1 << count
+            rules, size = self._rules, self._rules.size
+            self._written[key] = any_order(rules, syntax, required, optional, others, tracked=count)
+            rules.size = size  # They take no room from other values.
+        return self._written.get(key)
 
 
 def _by_states(

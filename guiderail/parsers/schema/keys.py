@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from guiderail.parsers.schema.automata import Automaton, TooLargeError, other_than
 from guiderail.parsers.schema.pattern_automata import not_matching
@@ -32,6 +32,8 @@ def any_other_key(shape: Shape) -> KeyKind:
 def other_keys(resolver: Resolver, strings: StringRules, shape: Shape) -> list[KeyKind]:
     """In kinds whose values have the same schemas. Too many are loosened to one."""
     patterns = [one for listed in shape.each("patternProperties", dict) for one in listed]
+    if all(map(_admits_anything, shape.property(None))):
+        patterns = []
     if not (patterns or _name_schemas(shape)):
         return [any_other_key(shape)]
     kinds: list[KeyKind] = []
@@ -72,6 +74,10 @@ def _by_pattern(
             listed = [name for name in shape.names if name in keys]
             unlisted = _known(read.common(keys, other_than(listed))) if listed else keys
             yield from [KeyKind(unlisted, schemas)] if unlisted.edges else []
+
+
+def _admits_anything(schema: Any) -> bool:
+    return all(map(_admits_anything, schema)) if isinstance(schema, tuple) else schema in (True, {})
 
 
 def _name_schemas(shape: Shape) -> Schemas:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from guiderail.parsers.ebnf import Rules, literal, writable
 from guiderail.parsers.schema.key_order import (
     MAX_TRACKED_REQUIRED,
+    LargeObjects,
     Listed,
     any_order,
     in_order,
@@ -50,12 +51,14 @@ class Members:
         resolver: Resolver,
         strings: StringRules | None,
         is_mistake: Callable[[Schemas], bool],
+        large: LargeObjects,
     ) -> None:
         """A key whose schemas admit nothing by mistake takes any value."""
         self._rules = rules
         self._resolver = resolver
         self._strings = strings
         self._is_mistake = is_mistake
+        self._large = large
 
     def whole(
         self, shape: Shape, written: ObjectFormat, *, closed: bool, ordered: bool
@@ -83,6 +86,9 @@ class Members:
                 return mixed
             return in_order(self._rules, written.syntax, members, others, counts)
         optional = [member for member, needed in members if not needed]
+        is_exact = self._strings is not None and counts == (0, None)
+        if is_exact and (rule := self._large.any_order(written.syntax, required, optional, others)):
+            return rule
         return any_order(self._rules, written.syntax, required, optional, others, counts)
 
     def _listed(

@@ -27,7 +27,7 @@ def listing(keys, **more):
 # A limit, and for a size: parameters of that size, with arguments that do not fit them.
 LIMITS = {
     "required keys that cannot stand in for another": (
-        6,
+        10,
         lambda n: (listing(names(n), required=names(n)), [(k, 1) for k in ["k1", *names(n)[1:]]]),
     ),
     "keys that cannot repeat": (3, lambda n: (listing(names(n)), [("k0", 1), ("k0", 2)])),
@@ -64,6 +64,43 @@ def test_a_schema_holds_up_to_a_limit_and_is_opened_past_it(case):
         parameters, misfit = build(size)
         grammar = Grammar("smollm2", chat(tool(parameters, strict=True)))
         assert grammar.accepts_call(misfit) == (size > limit)
+
+
+@pytest.mark.parametrize("name", ["glm", "k3"])
+def test_a_turn_tracks_only_so_many_large_sets_of_required_keys(name):
+    # Each tool's count of keys, whether it is strict, and whether it is exact.
+    cases = [(6, False, True), (7, False, False), (10, True, True), (9, True, False)]
+    cases += [(8, True, True), (7, True, False), (10, True, True)]
+    tools = [
+        tool(listing(names(count), required=names(count)), f"f{n}", strict)
+        for n, (count, strict, _) in enumerate(cases)
+    ]
+    grammar = Grammar(name, chat(*tools))
+    for n, (count, _, is_exact) in enumerate(cases):
+        pairs = [(key, 1) for key in reversed(names(count))]
+        assert grammar.accepts_call(pairs, f"f{n}")
+        assert not grammar.accepts_call(pairs[1:], f"f{n}")
+        assert grammar.accepts_call([*pairs[:-1], pairs[0]], f"f{n}") != is_exact, n
+
+
+def test_key_patterns_that_limit_nothing_take_no_rules():
+    def grammar(**more):
+        declared = tool({"type": "object"} | more, strict=True)
+        return family("k3").constraint(chat(declared), "full").spec
+
+    assert grammar(patternProperties={"^.{1,25}$": {}}) == grammar()
+    assert grammar(patternProperties={"^.{1,25}$": {}}, additionalProperties=False) != grammar()
+
+
+def test_tracking_required_keys_takes_no_room_from_other_values():
+    inner = listing(names(10), required=names(10))
+    values = {
+        "a": inner,
+        "b": {"enum": [f"{n:018}" for n in range(1000)]},
+        "c": listing(names(250)),
+    }
+    grammar = Grammar("smollm2", chat(tool({"properties": values | {"d": INTEGER}}, strict=True)))
+    assert [grammar.accepts_call({"d": value}) for value in (1, "x")] == [True, False]
 
 
 @pytest.mark.parametrize(("least", "accepted"), [(128, False), (129, True)])

@@ -161,7 +161,7 @@ def test_where_a_call_may_end_for_the_parser_the_grammar_lets_the_turn_stop():
     grammar, rng = Grammar("glm", conversation), random.Random(0)
     keys = [f"<arg_key>{key}</arg_key><arg_value>" for key in (*FIELDS, "other")]
     pieces = [*keys, "make all", "300", "</arg_value>", "'", "</tool_call>", "<tool_call>shell"]
-    encode, ends = grammar.vocabulary.encode_markup, 0
+    encode, ends, shorts = grammar.vocabulary.encode_markup, 0, 0
     for _ in range(50):
         ids = encode("<tool_call>shell")
         for piece in rng.choices(pieces, k=25):
@@ -172,5 +172,10 @@ def test_where_a_call_may_end_for_the_parser_the_grammar_lets_the_turn_stop():
                 ends += 1
                 assert grammar.accepts(ids), grammar.vocabulary.decode(ids)
                 turn = read_turn(grammar.model, conversation, ids)
-                assert all(isinstance(json.loads(text), dict) for _, text in turn.calls)
-    assert ends > 30
+                calls = [json.loads(text) for _, text in turn.calls]
+                assert all(isinstance(call, dict) for call in calls)
+                found = misfits(conversation, grammar.vocabulary.decode(ids))
+                short = {n for n, call in enumerate(calls) if {"command", "timeout"} - call.keys()}
+                assert short <= {misfit.call_index for misfit in found}
+                shorts += len(short)
+    assert min(ends, shorts) > 30
