@@ -7,6 +7,7 @@ because it divides floats.
 
 import math
 import re
+import string
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -24,14 +25,20 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import extend
 from referencing import Registry
 
-from guiderail.parsers.schema.patterns import parse
+from guiderail.parsers.schema.characters import Characters
+from guiderail.parsers.schema.pattern_dialect import SPACES, as_python
+from guiderail.parsers.schema.patterns import parse_regex
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.shape import identity
 
+_MAX_PATTERN = 5000
 _MAX_UNROLLED_PATTERN = 20_000
 _LONGEST_MATCH_ALONE_S = 0.05
 _UNICODE_CLASS = re.compile(r"\\[pP]\{[^}]*\}")
 _ESCAPE_CLASS_OR_END = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\$", re.DOTALL)
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
+_DIGITS = Characters.of(string.digits)
+_CLASSES = {r"\s": SPACES, r"\S": ~SPACES, r"\d": _DIGITS, r"\D": ~_DIGITS}
 _MULTILINE = re.compile(r"\(\?[a-z]*m")
 
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -97,22 +104,29 @@ def _unrolled_size(node: Any) -> int:
 @lru_cache(maxsize=256)
 def _compiled(pattern: str) -> "regex.Pattern[str] | None":
     without_classes = _UNICODE_CLASS.sub("a", pattern)
-    tree = parse(without_classes)
+    tree = parse_regex(without_classes) if len(pattern) <= _MAX_PATTERN else None
     if tree is None or _unrolled_size(tree) > _MAX_UNROLLED_PATTERN:
         return None
     try:
-        # As in JSON Schema's own dialect, \d and \w are ASCII.
+        # As in JSON Schema's own dialect, \w is ASCII.
         flags = regex.ASCII if without_classes == pattern else 0
-        return regex.compile(_with_true_ends(pattern), flags)
+        return regex.compile(_in_ecma_terms(as_python(pattern)), flags)
     except regex.error:
         return None
 
 
-def _with_true_ends(pattern: str) -> str:
-    """Only Python's `$` also matches before a last newline."""
-    if _MULTILINE.search(pattern):
-        return pattern
-    return _ESCAPE_CLASS_OR_END.sub(lambda part: r"\Z" if part[0] == "$" else part[0], pattern)
+def _in_ecma_terms(pattern: str) -> str:
+    """Python has other spaces and digits, and its `$` also matches before a last newline."""
+    end = "$" if _MULTILINE.search(pattern) else r"\Z"
+
+    def listed(escape: re.Match[str]) -> str:
+        return (_CLASSES[escape[0]].as_text() or "")[1:-1] if escape[0] in _CLASSES else escape[0]
+
+    def respelled(part: re.Match[str]) -> str:
+        text = f"[{part[0]}]" if part[0] in _CLASSES else part[0]
+        return end if text == "$" else _ESCAPE.sub(listed, text)
+
+    return _ESCAPE_CLASS_OR_END.sub(respelled, pattern)
 
 
 def _matches(pattern: str, text: str) -> bool | None:

@@ -19,7 +19,7 @@ FORMATS = {
     "duration": rf"P((\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)",
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "ipv6": rf"({_HEX}{{0,4}}:){{2,7}}({_HEX}{{0,4}}|{_OCTET}(\.{_OCTET}){{3}})",
+    "ipv6": rf"({_HEX}{{0,4}}:){{2,8}}({_HEX}{{0,4}}|{_OCTET}(\.{_OCTET}){{3}})",
     "hostname": _HOST,
     "email": rf"({_WORD}(\.{_WORD})*|{_QUOTED})@({_HOST}|\[[IPv0-9a-fA-F:.]+\])",
     "json-pointer": _POINTER,

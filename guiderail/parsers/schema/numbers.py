@@ -18,7 +18,9 @@ _OPTIONAL = "{0,1}"
 _FRACTION = r"(\.[0-9]+)" + _OPTIONAL
 _ANY_INTEGER = "-?(0|[1-9][0-9]*)"
 # Exponents stop short of what overflows a double.
-_ANY_NUMBER = _ANY_INTEGER + _FRACTION + "([eE](-[0-9]{1,3}|[+]?[0-2]?[0-9]{1,2}))" + _OPTIONAL
+_LEAST_POWER, _MOST_POWER = -323, 307
+_EXPONENT = "([eE](-[0-9]{1,3}|[+]?([0-2]?[0-9]{1,2}|30[0-7])))" + _OPTIONAL
+_ANY_NUMBER = _ANY_INTEGER + _FRACTION + _EXPONENT
 _HOLDS = {
     "minimum": operator.ge,
     "exclusiveMinimum": operator.gt,
@@ -129,13 +131,13 @@ def _real_numbers(low: _Bound, high: _Bound | None) -> list[str]:
     if not options or (high and not high.value):
         return options
     # Every number from 10**first to just under 10**(last + 1) is in range.
-    first = low.value.adjusted() if low.value else -100
-    last = high.value.adjusted() - 1 if high else 99
+    first = low.value.adjusted() if low.value else _LEAST_POWER
+    last = high.value.adjusted() - 1 if high else _MOST_POWER
     edges = {last + 1} if high else set()
     if low.value and low != _Bound(Decimal(1).scaleb(first), False):
         edges.add(first)
         first += 1
-    if small := _integers(max(-last, 1), min(-first, 99)):
+    if small := _integers(max(-last, 1), -first):
         options.append(f"[1-9]{_FRACTION}[eE]-0?({'|'.join(small)})")
     if large := _integers(max(first, 0), last):
         options.append(f"[1-9]{_FRACTION}[eE][+]?0?({'|'.join(large)})")

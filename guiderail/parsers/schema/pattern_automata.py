@@ -11,7 +11,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from guiderail.parsers.schema.automata import Automaton, TooLargeError, explore
-from guiderail.parsers.schema.characters import ANY_CHARACTER, SURROGATES, Characters
+from guiderail.parsers.schema.characters import ANY_CHARACTER, ASCII, SURROGATES, Characters
+from guiderail.parsers.schema.pattern_dialect import WIDE_SPACES
 from guiderail.parsers.schema.patterns import REPEATS, SINGLE, WORD, characters_of, parse
 
 # In nodes made and threads moved, each of a microsecond or two.
@@ -100,7 +101,10 @@ class _Graph:
     def _item(self, operator: Any, argument: Any, then: int, flags: int, wanted: bool) -> int:
         match operator.name:
             case name if name in SINGLE:
-                return self._add(_Read(_class_of(operator, argument, flags), then))
+                characters = _class_of(operator, argument, flags)
+                if not wanted and characters - ASCII == WIDE_SPACES:
+                    characters &= ASCII  # To refuse those too would make every mask slow.
+                return self._add(_Read(characters, then))
             case name if name in REPEATS:
                 return self._repeat(argument, then, flags, wanted)
             case "BRANCH":

@@ -12,26 +12,25 @@ from collections.abc import Callable
 from re import _parser  # type: ignore[attr-defined, unused-ignore]
 from typing import Any, NamedTuple
 
-from guiderail.parsers.schema.characters import ANY_CHARACTER, Characters
+from guiderail.parsers.schema.characters import ANY_CHARACTER, ASCII, Characters
+from guiderail.parsers.schema.pattern_dialect import SPACES, WIDE_SPACES, as_python
 from guiderail.parsers.schema.shape import Shape
 
 SHORT_STRING = 32
 """The longest length that is counted, and so the most that one string may cost."""
 
 _MAX_PATTERN = 1000
-_ECMA_SPELLINGS = re.compile(r"\(\?<(?=\w)|\\[wdsWDS]-|-(?=\\[wdsWDS])|\\.")
 _NARROW_COUNTS = 4
 _UNBOUNDED = _parser.MAXREPEAT
 _DIGITS = Characters.of(string.digits)
 WORD = Characters.of(string.ascii_letters + string.digits + "_")
-_SPACES = Characters.of(string.whitespace)
 _CATEGORIES = {
     "CATEGORY_DIGIT": _DIGITS,
     "CATEGORY_NOT_DIGIT": ~_DIGITS,
     "CATEGORY_WORD": WORD,
     "CATEGORY_NOT_WORD": ~WORD,
-    "CATEGORY_SPACE": _SPACES,
-    "CATEGORY_NOT_SPACE": ~_SPACES,
+    "CATEGORY_SPACE": SPACES,
+    "CATEGORY_NOT_SPACE": ~SPACES,
 }
 SINGLE = ("LITERAL", "NOT_LITERAL", "ANY", "IN")
 REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
@@ -63,16 +62,9 @@ def parse(pattern: str) -> Any:
 def parse_regex(pattern: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _parser.parse(_ECMA_SPELLINGS.sub(_as_python, pattern))
+            return _parser.parse(as_python(pattern))
     except (re.error, RecursionError, OverflowError, ValueError):
         return None
-
-
-def _as_python(piece: re.Match[str]) -> str:
-    """A named group, or a hyphen that is no range, as in `[\\w-.]`."""
-    if piece[0] == "(?<":
-        return "(?P<"
-    return piece[0] if piece[0] == "\\-" else piece[0].replace("-", "\\-")
 
 
 def string_expression(
@@ -168,7 +160,9 @@ def characters_of(operator: Any, argument: Any, flags: int = 0) -> Characters:
             negated = argument[0][0].name == "NEGATE"
             members = (characters_of(*member) for member in argument[negated:])
             listed = Characters.between(span for member in members for span in member.ranges)
-            return ~listed if negated else listed
+            found = ~listed if negated else listed
+            # A class that lacks a few characters beyond ASCII has slow masks, and no `\u` escapes.
+            return found | WIDE_SPACES if ~found - ASCII == WIDE_SPACES else found
     raise _InexpressibleError
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from referencing import Registry
-from referencing.jsonschema import DRAFT4, DRAFT202012
+from jsonschema.validators import Draft202012Validator, validator_for
+from referencing import Registry, Resource, Specification
+from referencing.jsonschema import DRAFT202012, specification_with
 
 _SCHEMA_OR_LIST = frozenset(
     {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
@@ -25,6 +26,19 @@ def _subschemas(schema: dict[str, Any]) -> Iterator[Any]:
             yield from value.values()
 
 
+def _is_in_a_metaschema(reference: Any) -> bool:
+    """Validation has those at hand. To a grammar they admit anything."""
+    with suppress(Exception):
+        address = reference.partition("#")[0]
+        dialect: Any = validator_for({"$schema": address}, default=Draft202012Validator)
+        if dialect.ID_OF(dialect.META_SCHEMA).rstrip("#") != address:
+            return False
+        resource = Resource.opaque(dialect.META_SCHEMA)
+        Registry().with_resource(address, resource).resolver().lookup(reference)
+        return True
+    return False
+
+
 class References:
     """The references that a root schema reaches. The schema may be invalid in any way."""
 
@@ -34,10 +48,13 @@ class References:
         """Every subschema in use. A definition that nothing refers to is not."""
         self._targets: dict[int, Any] = {}
         if isinstance(root, dict) and not self._reach_without_references(root):
-            self._walk(root)
+            draft = specification_with(str(root.get("$schema")), default=DRAFT202012)
+            self._walk(root, draft)
+            if self.broken and draft is not DRAFT202012:  # It may have an `$id` under `$defs`.
+                self._walk(root, DRAFT202012)
 
     def target(self, schema: dict[str, Any]) -> Any:
-        """What this subschema's `$ref` names; None if it is broken."""
+        """What this subschema's `$ref` names; None if it is broken, or outside the schema."""
         return self._targets.get(id(schema))
 
     def _reach_without_references(self, root: dict[str, Any]) -> bool:
@@ -50,9 +67,9 @@ class References:
         self.reached = reached
         return True
 
-    def _walk(self, root: dict[str, Any]) -> None:
+    def _walk(self, root: dict[str, Any], draft: Specification[Any]) -> None:
+        self.broken, self.reached = [], []
         # `referencing` expects valid schemas, and fails on others with errors of any class.
-        draft = DRAFT4 if "draft-04" in str(root.get("$schema")) else DRAFT202012
         registry: Registry[Any] = Registry().with_resource("", draft.create_resource(root))
         crawled = False
         with suppress(Exception):
@@ -79,5 +96,5 @@ class References:
             if resolved is not None and isinstance(resolved.contents, dict | bool):
                 self._targets[id(schema)] = resolved.contents
                 pending.append((resolved.contents, resolved.resolver, False))
-            else:
+            elif not _is_in_a_metaschema(reference):
                 self.broken.append(reference if isinstance(reference, str) else "$ref")

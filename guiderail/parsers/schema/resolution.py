@@ -20,7 +20,7 @@ MAX_STEPS = 50_000
 Parts = tuple[dict[str, Any], ...]
 _Options = list[Parts]
 # Stands for a part that was left out: it admits anything, and may have listed more names.
-_UNKNOWN: _Options = [({"additionalProperties": True},)]
+_UNKNOWN: _Options = [({"unevaluatedProperties": True},)]
 _CONDITIONAL = frozenset({"if", "dependencies", "dependentSchemas", "dependentRequired"})
 _UNIONS = frozenset({"anyOf", "oneOf"})
 _EVALUATES_NAMES = _CONDITIONAL | {"anyOf", "additionalProperties", "patternProperties"}
@@ -108,6 +108,8 @@ class Resolver:
             yield _UNKNOWN if target is None else self._options(target, depth)
             if self._is_old_draft:
                 return
+        if "$dynamicRef" in schema or "$recursiveRef" in schema:
+            yield _UNKNOWN
         itself: _Options = [] if schema.get("not") in (True, {}) else [(schema,)]
         if "properties" not in schema:
             yield itself
@@ -147,7 +149,7 @@ class Resolver:
 def forbids_unlisted_names(shape: Shape) -> bool:
     """By `unevaluatedProperties`, where no other part of the schema could evaluate one."""
     return any(part.get("unevaluatedProperties") is False for part in shape.parts) and not any(
-        part.keys() & _EVALUATES_NAMES for part in shape.as_written().parts
+        part.keys() & _EVALUATES_NAMES or _invites_names(part) for part in shape.as_written().parts
     )
 
 

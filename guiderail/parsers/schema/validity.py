@@ -1,9 +1,7 @@
 """Whether a client's schema is one."""
 
 import json
-import re
 import time
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,6 +11,7 @@ from jsonschema.validators import validator_for
 
 from guiderail.parsers.model_json import refuse_constant
 from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
+from guiderail.parsers.schema.drafts import update_keywords
 from guiderail.parsers.schema.memo import by_text
 from guiderail.parsers.schema.references import References
 
@@ -21,29 +20,25 @@ _CHECK_SECONDS = 1.0
 _SHALLOW_DEPTH = 64
 
 
-def load_json(text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def load_json(text: str) -> Any:
     """Raises ValueError for all that is not JSON, `NaN` and endless nesting included."""
     try:
-        return json.loads(text, parse_constant=refuse_constant, object_hook=object_hook)
+        return json.loads(text, parse_constant=refuse_constant)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
 def load_schema(text: str) -> Any:
-    """As `load_json`. An `$id` may have a fragment up to draft 7, which is an `$anchor` since."""
-    return load_json(text, _with_anchor if '"$id"' in text else None)
-
-
-def _with_anchor(schema: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(schema.get("$id"), str) and "#" in schema["$id"][:-1]:
-        base, _, fragment = schema.pop("$id").partition("#")
-        schema |= {"$id": base} if base else {}
-        schema |= {"$anchor": fragment} if re.fullmatch(r"[A-Za-z_][-\w.]*", fragment, re.A) else {}
+    """As `load_json`, with the keywords of older drafts brought up to date."""
+    schema = load_json(text)
+    update_keywords(schema, text)
     return schema
 
 
 def tool_schema(declaration: str) -> Any:
-    return load_schema(declaration)["function"].get("parameters")
+    schema = load_json(declaration)["function"].get("parameters")
+    update_keywords(schema, declaration)
+    return schema
 
 
 def dialect_of(schema: Any) -> Any:
