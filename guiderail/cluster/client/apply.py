@@ -78,12 +78,10 @@ def roll_out(dashboard: Dashboard, serve: Json, deadline: float) -> None:
     patience_s = deadline - time.monotonic()
     try:
         change.run(deadline)
-    except StartFailure as failure:
-        say(f"{str(failure).splitlines()[0]}\nGoing back to the last config")
-        outcome = _take_back(change, time.monotonic() + patience_s)
-        raise ClusterError(f"{failure}\n{outcome}") from None
     except (ClusterError, OSError, KeyboardInterrupt) as stop:
-        if not change.is_on_trial:
+        if isinstance(stop, StartFailure):
+            say(f"{str(stop).splitlines()[0]}\nGoing back to the last config")
+        elif not change.is_on_trial:
             raise
         # Left alone, new engines could take over from old ones that the front is still set up for.
         why = f"Timed out.{stop.states}" if isinstance(stop, TimedOut) else str(stop)

@@ -35,7 +35,7 @@ class Changeover:
     ) -> None:
         self._dashboard, self._deploy = dashboard, deploy
         self._current, self._wanted, self._sent = current, wanted, current
-        self.changed = [n for n, app in wanted.items() if not _is_same(app, current.get(n))]
+        self.changed = [n for n, app in wanted.items() if _differences(app, current.get(n, {}))]
         self.removed = [name for name in current if name not in wanted]
         models = [name for name in self.changed if name != FRONT_APP]
         self._reloading = [n for n in models if n in current and _reloads(current[n], wanted[n])]
@@ -53,16 +53,14 @@ class Changeover:
 
     def describe(self) -> list[str]:
         """What `run` would do."""
-        steps = dict.fromkeys(self.changed, "changes in place") | dict.fromkeys(
-            self._loading, "starts"
-        )
+        steps = {n: "starts" if n in self._loading else "changes in place" for n in self.changed}
         for name in self._reloading:
-            old, new = (_reloading_keys(apps[name]) for apps in (self._current, self._wanted))
-            keys = sorted(key for key in old | new if old.get(key) != new.get(key))
+            keys = _differences(*map(_reloading_keys, (self._current[name], self._wanted[name])))
             steps[name] = f"reloads, for its {', '.join(keys) or 'unfinished change'}"
-        if FRONT_APP in steps.keys() & self._current.keys() and _applied(self._wanted):
-            is_same = _is_same(*map(_unstamped_front, (self._wanted, self._current)))
-            besides = "" if is_same else "changes in place, and "
+        is_front_updated = FRONT_APP in steps and FRONT_APP in self._current
+        if is_front_updated and _front_settings(self._wanted)[0].get("applied"):
+            differs = _differences(*map(_unstamped_front, (self._wanted, self._current)))
+            besides = "changes in place, and " if differs else ""
             steps[FRONT_APP] = f"{besides}starts its guards afresh"
         steps |= dict.fromkeys(self.removed, "is removed")
         return [f"{name} {step}" for name, step in steps.items()]
@@ -130,9 +128,9 @@ class Changeover:
         for name in self._reloading:
             model = apps[name]["args"]["model"]
             followed = self._wanted if name in self._loaded else self._current
-            if settings := _front_models(followed)[0].get(model):
-                for models in _front_models(apps):
-                    models[model] = settings
+            if settings := _front_settings(followed)[0]["models"].get(model):
+                for front in _front_settings(apps):
+                    front["models"][model] = settings
         return apps
 
     def _send(self, apps: Apps) -> None:
@@ -161,13 +159,8 @@ def _engine(app: Json) -> Json:
     return next(pool for pool in pools if pool["name"] == ENGINE_DEPLOYMENT)
 
 
-def _front_models(apps: Apps) -> list[Json]:
-    return [pool["user_config"]["models"] for pool in apps[FRONT_APP]["deployments"]]
-
-
-def _applied(apps: Apps) -> str | None:
-    settings: dict[str, str] = apps[FRONT_APP]["deployments"][0]["user_config"]
-    return settings.get("applied")
+def _front_settings(apps: Apps) -> list[Json]:
+    return [pool["user_config"] for pool in apps[FRONT_APP]["deployments"]]
 
 
 def _unstamped_front(apps: Apps) -> Json:
@@ -177,9 +170,6 @@ def _unstamped_front(apps: Apps) -> Json:
     return front
 
 
-def _is_same(wanted: Json, deployed: Json | None) -> bool:
-    return deployed is not None and _without_nulls(wanted) == _without_nulls(deployed)
-
-
-def _without_nulls(app: Json) -> Json:
-    return {key: value for key, value in app.items() if value is not None}
+def _differences(one: Json, other: Json) -> list[str]:
+    """The keys whose values differ. Null is the same as absent."""
+    return sorted(key for key in one | other if one.get(key) != other.get(key))

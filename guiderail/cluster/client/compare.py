@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
-from rich.console import Console
-from rich.table import Table
 
-from guiderail.cluster.client.status import guard_state
+from guiderail.cluster.client.status import guard_state, plain_console, table_of
 from guiderail.cluster.errors import ClusterError
 from guiderail.cluster.manifests.serve_config import Json
 
@@ -40,22 +38,16 @@ _APART = {
 }
 
 
-class Estimate(NamedTuple):
-    value: float
-    low: float | None
-    high: float | None
-    """None where there are too few conversations for a bound."""
-
-
 class Figure(NamedTuple):
     title: str
-    by_arm: dict[str, Estimate | None]
+    by_arm: dict[str, Json | None]
+    """Each has `value`, `low` and `high`. With too few conversations, a bound is None."""
     is_percent: bool = False
 
     @property
     def top(self) -> float:
         """Of its plot."""
-        ends = [one.high or one.value for one in self.by_arm.values() if one]
+        ends = [one["high"] or one["value"] for one in self.by_arm.values() if one]
         return max(ends, default=0) or 1
 
     def number(self, value: float | None) -> str:
@@ -68,17 +60,13 @@ class Figure(NamedTuple):
     def cell(self, arm: str) -> str:
         if (one := self.by_arm[arm]) is None:
             return "-"
-        return f"{self.number(one.value)} ({self.number(one.low)} to {self.number(one.high)})"
+        value, low, high = (self.number(one[key]) for key in ("value", "low", "high"))
+        return f"{value} ({low} to {high})"
 
 
 def print_comparison(report: Json) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 200
-    table = Table(report["route"], *report["arms"], box=None, pad_edge=False)
-    for row in _rows(report):
-        table.add_row(*row)
-    console.print(table, "", *_conclusions(report), sep="\n")
+    table = table_of([report["route"], *report["arms"]], _rows(report))
+    plain_console().print(table, "", *_conclusions(report), sep="\n")
 
 
 def write_page(report: Json, path: Path) -> None:
@@ -128,19 +116,15 @@ def _rows(report: Json) -> Iterator[list[str]]:
 
 
 def _figures(arms: Json) -> Iterator[Figure]:
-    def estimates(key: str, percentile: str | None = None) -> dict[str, Estimate | None]:
+    def means(key: str) -> dict[str, Json | None]:
         found = {name: arm[key] for name, arm in arms.items()}
-        if percentile:
-            found = {name: one and one[percentile] for name, one in found.items()}
-        return {
-            name: one and Estimate(one["value" if percentile else "mean"], one["low"], one["high"])
-            for name, one in found.items()
-        }
+        return {name: one and one | {"value": one["mean"]} for name, one in found.items()}
 
-    yield Figure("Score", estimates("score"))
+    yield Figure("Score", means("score"))
     for key, title in _RATES.items():
-        yield Figure(title, estimates(key), is_percent=True)
+        yield Figure(title, means(key), is_percent=True)
     for key, title in _PERCENTILES.items():
         given = next(filter(None, (arm[key] for arm in arms.values())), ["p50"])
         for percentile in (name for name in given if name.startswith("p")):
-            yield Figure(f"{title}, {percentile}", estimates(key, percentile))
+            by_arm = {name: arm[key] and arm[key][percentile] for name, arm in arms.items()}
+            yield Figure(f"{title}, {percentile}", by_arm)

@@ -75,15 +75,13 @@ def review(config: Config, site: Site, *, elsewhere: bool = False, on_head: bool
 
     `on_head`: this machine has the cluster's models and keys, but may run no engine.
     """
-    result = Review(
-        device=site.device, findings=[] if elsewhere else caught(check_keys, config, site)
-    )
+    result = Review(device=site.device)
     if not elsewhere:
-        result.findings += key_findings(config)
+        result.findings += [*caught(check_keys, config, site), *key_findings(config)]
     for name, model in config.models.items():
-        found = list(_model_findings(name, model, site.device, elsewhere))
-        result.findings += found
-        is_unread = any(finding.key[2] == "source" for finding in found)
+        found = list(_model_findings(model, site.device, elsewhere))
+        result.findings += [one._replace(key=("models", name, *one.key)) for one in found]
+        is_unread = any(finding.key[0] == "source" for finding in found)
         # What this machine's cache has of a hub model says nothing about the nodes'.
         if not is_unread and (not elsewhere or os.path.isabs(model.source)):
             with suppress(OSError):  # Only the engines' user may be able to read the weights.
@@ -108,30 +106,26 @@ def caught(check: Callable[..., object], *arguments: Any, **options: Any) -> lis
     return []
 
 
-def _model_findings(
-    name: str, model: ModelSettings, device: Device, elsewhere: bool
-) -> Iterator[Finding]:
-    parent = ("models", name)
+def _model_findings(model: ModelSettings, device: Device, elsewhere: bool) -> Iterator[Finding]:
+    """Their keys are under the model."""
     mistakes = [text for form, text in _MISTAKEN_SOURCES.items() if re.search(form, model.source)]
     if mistakes and not os.path.isabs(model.source):
-        yield Finding((*parent, "source"), mistakes[0])
+        yield Finding(("source",), mistakes[0])
     elif why := source_fault(model):
-        yield Finding(
-            (*parent, "source"), f"not checked: {why}" if elsewhere else why, not elsewhere
-        )
+        yield Finding(("source",), f"not checked: {why}" if elsewhere else why, not elsewhere)
     # These come second, as some can be checked only against the files that were just fetched.
     engine = dict(model.engine)
     while fault := setting_fault(model.model_copy(update={"engine": engine}), device):
-        yield Finding((*parent, *fault.key), fault.message)
+        yield fault
         if fault.key[0] != "engine" or fault.key[-1] not in engine:
             break
         del engine[fault.key[-1]]  # to find the next one
-    yield from map(Finding._make, deeper_faults(engine, engine_fields(), (*parent, "engine")))
+    yield from map(Finding._make, deeper_faults(engine, engine_fields(), ("engine",)))
     if model.prefill:
-        own, place = model.prefill.engine, (*parent, "prefill", "engine")
+        own, place = model.prefill.engine, ("prefill", "engine")
         yield from map(Finding._make, deeper_faults(own, engine_fields(), place))
     for key, message in _without_effect(model):
-        yield Finding((*parent, *key), message, is_error=False)
+        yield Finding(key, message, is_error=False)
 
 
 def _without_effect(model: ModelSettings) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from guiderail.cluster.client.dashboard import Dashboard, is_on_this_machine
+from guiderail.cluster.client.dashboard import Dashboard, connect, is_on_this_machine
 from guiderail.cluster.client.failures import last_exception
 from guiderail.cluster.client.rollout import count_states
 from guiderail.cluster.errors import ClusterError
@@ -73,7 +73,8 @@ def _in_words(trouble: tuple[str, Any]) -> str:
     return f"{words}: {', '.join(names)}" if isinstance(names, list) else words
 
 
-def ask_cluster(dashboard: Dashboard, url: str | None, path: str) -> Any:
+def ask_cluster(address: str | None, token: str | None, url: str | None, path: str) -> Any:
+    dashboard = connect(address, token)
     apps, url = _apps_and_url(dashboard, url)
     return ask_api(url, path, api_key(dashboard, apps[FRONT_APP]), API_KEYS_VARIABLE)
 
@@ -144,42 +145,25 @@ def print_status(status: Json, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(status, indent=2))
         return
-    console = Console(highlight=False, markup=False)
-    if not console.is_terminal:
-        console.width = 200
+    console, models = plain_console(), status["models"].items()
+
+    def show(headers: Iterable[str], rows: list[list[Any]]) -> None:
+        if rows:
+            console.print("", table_of(headers, rows))
+
     console.print(f"API {status['url']}/v1   Dashboard {status['dashboard_url']}")
-    tables = [
-        table_of(
-            ["Model", "Status", "Replicas", "Bounds", "Running", "Queued", "KV held", "Moves"],
-            (
-                [name, *_replica_cells(model), *_load_cells(model)]
-                for name, model in status["models"].items()
-            ),
-        ),
-        table_of(
-            ["Prompt tokens", "GPU", *map(str.title, PROMPT_SOURCES[1:])],
-            (
-                [name, *model["prompt_tokens"].values()]
-                for name, model in status["models"].items()
-                if any(model.get("prompt_tokens", {}).values())
-            ),
-        ),
-        table_of(
-            ["Deployment", "Status", "Replicas", "Bounds"],
-            ([name, *_replica_cells(details)] for name, details in status["front"].items()),
-        ),
-        table_of(
-            list(_ARM_COLUMNS.values()),
-            ([arm.get(key) for key in _ARM_COLUMNS] for arm in status["arms"]),
-        ),
-        table_of(
-            ["Grammar cache", *_CACHE_COLUMNS.values()],
-            ([kind, *map(counts.get, _CACHE_COLUMNS)] for kind, counts in status["cache"].items()),
-        ),
-    ]
-    for table in tables:
-        if table.row_count:
-            console.print("", table)
+    show(
+        ["Model", "Status", "Replicas", "Bounds", "Running", "Queued", "KV held", "Moves"],
+        [[name, *_replica_cells(model), *_load_cells(model)] for name, model in models],
+    )
+    sources = [[name, *model.get("prompt_tokens", {}).values()] for name, model in models]
+    used = [row for row in sources if any(row[1:])]
+    show(["Prompt tokens", "GPU", *map(str.title, PROMPT_SOURCES[1:])], used)
+    front = [[name, *_replica_cells(details)] for name, details in status["front"].items()]
+    show(["Deployment", "Status", "Replicas", "Bounds"], front)
+    show(_ARM_COLUMNS.values(), [[*map(arm.get, _ARM_COLUMNS)] for arm in status["arms"]])
+    cache = [[kind, *map(counts.get, _CACHE_COLUMNS)] for kind, counts in status["cache"].items()]
+    show(["Grammar cache", *_CACHE_COLUMNS.values()], cache)
     for route, guard in status.get("guards", {}).items():
         console.print(f"\n{guard_state(route, guard)}")
     for name, details in (status["models"] | status["front"]).items():
@@ -240,7 +224,14 @@ def _load_cells(model: Json) -> list[Any]:
     return [running, queued, f"{(held or 0) / size:.0%}" if size else None, moves or None]
 
 
-def table_of(headers: list[str], rows: Iterable[list[Any]]) -> Table:
+def plain_console() -> Console:
+    console = Console(highlight=False, markup=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def table_of(headers: Iterable[str], rows: Iterable[list[Any]]) -> Table:
     table = Table(*headers, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))

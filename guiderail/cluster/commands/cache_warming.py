@@ -9,7 +9,6 @@ from pathlib import Path
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.deployments.ingress.routing.arms import served_name
 from guiderail.deployments.preprocessor.preparation import prepare
-from guiderail.deployments.settings import ModelSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.cache import GrammarCache
 from guiderail.grammar_cache.compiler.pool import CompilerPool
@@ -70,7 +69,9 @@ def _read(
             try:
                 generation = decode_chat(parse_body(line)).generation
                 (asked,) = generation.prompts
-                for model in _models_behind(generation.model, config):
+                name = served_name(config, generation.model)
+                for arm in config.routes.get(name, [name]):
+                    model = config.models[arm]
                     family = family_of(model.source, model.family, model.revision)
                     prompt = with_template_defaults(asked, model.chat_template_kwargs)
                     constraint = prepare(family, prompt, model.tool_grammar).constraint
@@ -80,11 +81,6 @@ def _read(
                         report.skipped += 1
             except (RequestError, CheckpointError) as error:
                 report.failures.append(f"{place}: {error}")
-
-
-def _models_behind(name: str, config: Config) -> list[ModelSettings]:
-    name = served_name(config, name)
-    return [config.models[arm] for arm in config.routes.get(name, [name])]
 
 
 async def _compile_all(

@@ -135,11 +135,10 @@ def usage(
     address: Address = None, token: Token = None, url: Url = None, as_json: AsJson = False
 ) -> None:
     """Show requests and tokens by tenant and model."""
-    from guiderail.cluster.client.dashboard import connect
     from guiderail.cluster.client.status import ask_cluster
     from guiderail.cluster.client.usage import print_usage
 
-    print_usage(ask_cluster(connect(address, token), url, "/usage"), as_json=as_json)
+    print_usage(ask_cluster(address, token, url, "/usage"), as_json=as_json)
 
 
 @app.command("connect")
@@ -168,12 +167,11 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Draw a request's record as a timeline."""
-    from guiderail.cluster.client.dashboard import connect
     from guiderail.cluster.client.explain import explained
     from guiderail.cluster.client.status import ask_cluster
 
     path = f"/records/{_in_url(request)}{f'?tenant={_in_url(tenant)}' if tenant else ''}"
-    record = ask_cluster(connect(address, token), url, path)
+    record = ask_cluster(address, token, url, path)
     print(json.dumps(record, indent=2) if as_json else explained(record))
 
 
@@ -188,10 +186,9 @@ def compare(
 ) -> None:
     """Show a route's arms side by side, and the winner if there is one."""
     from guiderail.cluster.client.compare import print_comparison, write_page
-    from guiderail.cluster.client.dashboard import connect
     from guiderail.cluster.client.status import ask_cluster
 
-    report = ask_cluster(connect(address, token), url, f"/compare/{_in_url(route)}")
+    report = ask_cluster(address, token, url, f"/compare/{_in_url(route)}")
     if html:
         write_page(report, html)
     if as_json:

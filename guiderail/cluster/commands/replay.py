@@ -1,8 +1,7 @@
 """What the server would do with a chat request and a model's raw text, without a cluster."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -29,8 +28,7 @@ class _Line(msgspec.Struct):
     finish: Literal["stop", "length"] = "stop"
 
 
-@dataclass(frozen=True)
-class _Replayed:
+class _Replayed(NamedTuple):
     model: str
     usage: Usage
 

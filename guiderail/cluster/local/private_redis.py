@@ -22,7 +22,9 @@ def prepare_redis(folder: Path, port: int) -> PrivateRedis | None:
     if program is None:
         return None
     folder.mkdir(mode=0o700, exist_ok=True)
-    _start_log_from_snapshot(folder)
+    # With a log turned on Redis ignores its snapshot, which is all that earlier releases left.
+    if (folder / "dump.rdb").exists() and not any(folder.glob("appendonly*")):
+        shutil.copy(folder / "dump.rdb", folder / "appendonly.aof")
     password = secrets.token_hex(24)
     settings = {
         "bind": LOOPBACK,
@@ -39,12 +41,6 @@ def prepare_redis(folder: Path, port: int) -> PrivateRedis | None:
     path = folder / "redis.conf"
     write_private(path, "".join(f"{name} {value}\n" for name, value in settings.items()))
     return PrivateRedis([program, str(path)], f"redis://:{password}@{LOOPBACK}:{port}/0")
-
-
-def _start_log_from_snapshot(folder: Path) -> None:
-    """With a log turned on Redis ignores its snapshot, which is all that earlier releases left."""
-    if (folder / "dump.rdb").exists() and not any(folder.glob("appendonly*")):
-        shutil.copy(folder / "dump.rdb", folder / "appendonly.aof")
 
 
 def redis_error(url: str) -> str | None:
