@@ -1,7 +1,7 @@
 """Gives the verdict on a constraint, compiling each key once for the whole cluster."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,7 +35,6 @@ class _Remembered:
 
     refusal: str | None
     limits: Limits
-    lifetime_s: float
     compile_s: float
 
 
@@ -58,7 +57,7 @@ class GrammarCache:
         self._tally = Tally(self._store)
         self._observer = observer
         self._memory: TLRUCache[str, _Remembered] = TLRUCache(
-            _REMEMBERED_VERDICTS, lambda _key, verdict, now: now + verdict.lifetime_s
+            _REMEMBERED_VERDICTS, lambda _key, known, now: now + self._lifetime_s(known.refusal)
         )
         self._under_way: dict[str, asyncio.Task[str | None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -73,7 +72,7 @@ class GrammarCache:
             self._count(constraint.type, "hits")
         else:
             job = Job(key, table_digest, constraint, self.limits)
-            self._under_way[key] = self._spawn(self._refusal_of(job))
+            self._under_way[key] = self._track(self._refusal_of(job))
             self._under_way[key].add_done_callback(lambda _: self._under_way.pop(key))
         try:
             refusal = await asyncio.shield(self._under_way[key])
@@ -127,9 +126,9 @@ class GrammarCache:
                 pause_s = min(pause_s * 1.5, _LONGEST_POLL_S)
         if isinstance(found, Entry):
             self._count(job.constraint.type, "hits")
-            self._remember(job, found.refusal, found.compile_s)
+            self._memory[job.key] = _Remembered(found.refusal, job.limits, found.compile_s)
             return found.refusal
-        renewing = self._spawn(_keep_renewing(store, found))
+        renewing = self._track(_keep_renewing(store, found))
         try:
             return await self._compile_and_share(store, job, deadline)
         finally:
@@ -170,7 +169,7 @@ class GrammarCache:
         else:
             await asyncio.to_thread(self._share, store, job, entry, None)
             if form is not None:
-                self._spawn(self._share_later(store, job, entry, form))
+                self._track(self._share_later(store, job, entry, form))
         return verdict.refusal
 
     async def _share_later(
@@ -194,12 +193,8 @@ class GrammarCache:
         verdict = compilation.verdict
         self._count(kind, "compiles" if verdict.refusal is None else "refusals")
         self._count(kind, "compile_seconds", verdict.compile_s)
-        self._remember(job, verdict.refusal, verdict.compile_s)
+        self._memory[job.key] = _Remembered(verdict.refusal, job.limits, verdict.compile_s)
         return compilation
-
-    def _remember(self, job: Job, refusal: str | None, compile_s: float) -> None:
-        lifetime_s = self._lifetime_s(refusal)
-        self._memory[job.key] = _Remembered(refusal, job.limits, lifetime_s, compile_s)
 
     def _lifetime_s(self, refusal: str | None) -> float:
         return self.expiry_s if refusal is None else min(self.expiry_s, REFUSAL_EXPIRY_S)
@@ -209,11 +204,8 @@ class GrammarCache:
         if self._observer is not None and amount > 0:
             self._observer(kind, name, amount)
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        return self._track(asyncio.create_task(work))
-
-    def _track(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
-        self._tasks.add(task)
+    def _track(self, work: Awaitable[Any]) -> asyncio.Task[Any]:
+        self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
         return task
 

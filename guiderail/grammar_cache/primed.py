@@ -26,7 +26,8 @@ class PrimedCompiler:
         self._primer = primer
         self._threads = threads
         self._lock = threading.Lock()
-        self._background = ThreadPoolExecutor(1, "grammar-primer", _lower_priority)
+        # On Linux a priority is a thread's own, and passes to the threads that it starts.
+        self._background = ThreadPoolExecutor(1, "grammar-primer", os.nice, (_NICENESS,))
         self._spare: Future[xgrammar.GrammarCompiler] | None = self._background.submit(self._primed)
 
     def compile(self, ebnf: str) -> "xgrammar.CompiledGrammar":
@@ -53,8 +54,3 @@ class PrimedCompiler:
         compiler = self._fresh()
         compiler.compile_grammar(self._primer)
         return compiler
-
-
-def _lower_priority() -> None:
-    """On Linux a priority is a thread's own, and passes to the threads that it starts."""
-    os.nice(_NICENESS)

@@ -10,12 +10,9 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from guiderail.grammar_cache.compiler.protocol import FORK, Ready, Tables, framed, receive
-
-if TYPE_CHECKING:
-    from xgrammar import TokenizerInfo
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,6 +23,8 @@ def main(control: socket.socket, parent_pid: int) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the workers.
 
     gc.disable()
+    from xgrammar import TokenizerInfo
+
     from guiderail.grammar_cache.compiler.worker import serve
 
     own_pid = os.getpid()
@@ -36,7 +35,10 @@ def main(control: socket.socket, parent_pid: int) -> None:
             return
         with socket.socket(fileno=descriptors[0]) as channel, suppress(EOFError, OSError):
             if command != FORK:
-                vocabularies = _updated(vocabularies, receive(channel, Tables))
+                vocabularies = {
+                    digest: vocabularies[digest] if table is None else table.tokenizer_info()
+                    for digest, table in receive(channel, Tables).by_digest.items()
+                }
                 gc.freeze()  # Or a worker's collector would touch, and so copy, every shared page.
                 channel.sendall(framed(Ready(own_pid)))
             elif os.fork() == 0:
@@ -47,13 +49,6 @@ def main(control: socket.socket, parent_pid: int) -> None:
                     serve(channel, vocabularies)
                 finally:
                     _exit()
-
-
-def _updated(held: dict[str, "TokenizerInfo"], tables: Tables) -> dict[str, "TokenizerInfo"]:
-    return {
-        digest: held[digest] if table is None else table.tokenizer_info()
-        for digest, table in tables.by_digest.items()
-    }
 
 
 def _die_with(parent_pid: int) -> None:

@@ -24,6 +24,9 @@ _WAIT_FOR_LONG = 2.0
 _WAIT_FOR_SHORT = 0.5
 
 _EXPORT_MEMORY_PER_BYTE = 20
+_CRASHED = (
+    "The grammar crashed the compiler: it is nested too deeply, or needs more than {} MB of memory"
+)
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,6 @@ class Compilation:
 
 
 class _DisplacedError(Exception):
-    pass
-
-
-class _OutOfTimeError(Exception):
     pass
 
 
@@ -83,28 +82,20 @@ class CompilerPool:
         while True:
             run = await self._start(job, arrival, costly)
             try:
-                run.worker.channel.send(job)
-                verdict = await self._watch(run, Verdict)
+                return await self._attempt(run, export)
             except _DisplacedError:
-                self._end(run, reusable=False)
-                costly = run.costly
-            except _OutOfTimeError:
-                self._end(run, reusable=False)
+                pass
+            except TimeoutError:
                 limit_s = job.limits.timeout_s
                 refusal = f"The grammar takes more than the time limit of {limit_s:g} s to compile"
                 return Compilation(Verdict(limit_s, refusal))
             except ChildDiedError:
                 # One death may have any cause. A second, in a fresh worker, is the grammar's.
                 self._workers.discard_idle()
-                self._end(run, reusable=False)
                 if died_before:
-                    return Compilation(Verdict(0, _crash_refusal(job)))
-                died_before, costly = True, run.costly
-            except BaseException:
-                self._end(run, reusable=False)
-                raise
-            else:
-                return self._follow_up(run, verdict, export)
+                    return Compilation(Verdict(0, _CRASHED.format(job.limits.memory_mb)))
+                died_before = True
+            costly = run.costly
 
     def close(self) -> None:
         self._workers.close()
@@ -137,7 +128,7 @@ class CompilerPool:
             while not (await asyncio.wait([reply], timeout=_WATCH_EVERY_S))[0]:
                 spent_s = run.worker.cpu_seconds() - started_s
                 if spent_s > run.job.limits.timeout_s:
-                    raise _OutOfTimeError
+                    raise TimeoutError
                 if optional and run.lane.has_waiting:
                     raise _DisplacedError
                 if not run.costly:
@@ -157,7 +148,13 @@ class CompilerPool:
         elif spent_s > self._capacity.turn_s and self._trial.is_wanted_before(-run.arrival):
             raise _DisplacedError
 
-    def _follow_up(self, run: _Run, verdict: Verdict, export: bool) -> Compilation:
+    async def _attempt(self, run: _Run, export: bool) -> Compilation:
+        try:
+            run.worker.channel.send(run.job)
+            verdict = await self._watch(run, Verdict)
+        except BaseException:
+            self._end(run, reusable=False)
+            raise
         limits = run.job.limits
         multiple = _WAIT_FOR_LONG if verdict.compile_s > _LONG_COMPILE_S else _WAIT_FOR_SHORT
         worth_waiting_for = verdict.export_s <= verdict.compile_s * multiple
@@ -181,13 +178,6 @@ class CompilerPool:
     async def _export(self, run: _Run, *, optional: bool) -> bytes | None:
         try:
             return (await self._watch(run, Export, optional=optional)).packed
-        except (_DisplacedError, _OutOfTimeError, ChildDiedError):
+        except (_DisplacedError, TimeoutError, ChildDiedError):
             run.worker.kill()
             return None
-
-
-def _crash_refusal(job: Job) -> str:
-    return (
-        "The grammar crashed the compiler: it is nested too deeply, "
-        f"or needs more than {job.limits.memory_mb} MB of memory"
-    )

@@ -50,9 +50,7 @@ def serve(channel: socket.socket, vocabularies: Mapping[str, xgrammar.TokenizerI
     channel.sendall(framed(Ready(os.getpid())))
     while True:
         job = receive(channel, Job)
-        _cap_memory(job.limits.memory_mb << 20)
         grammar, verdict = _compile(vocabularies[job.table_digest], job)
-        _cap_memory(None)
         channel.sendall(framed(verdict))
         if receive(channel, ExportOrder).wanted:
             # The verdict has gone out, so running out of memory here costs only the stored form.
@@ -77,6 +75,7 @@ def _compile(
     # as does one that no request waits for.
     is_ours = job.constraint.type is ConstraintType.FULL_ASSISTANT_EBNF
     is_urgent = is_ours and not job.constraint.is_cheap(job.limits.timeout_s)
+    _cap_memory(job.limits.memory_mb << 20)
     started = time.process_time()
     try:
         threads = available_threads() if is_urgent else 1
