@@ -62,14 +62,11 @@ def set_nixl_environment(device: Device) -> None:
     # With telemetry disabled outright, vLLM fails every transfer. This one exports nothing.
     os.environ.update(NIXL_TELEMETRY_EXPORTER="NOP", VLLM_SSM_CONV_STATE_LAYOUT="DS")
     os.environ.pop("NIXL_TELEMETRY_ENABLE", None)
-    os.environ["VLLM_NIXL_SIDE_CHANNEL_HOST"] = host = _address_of_node()
+    ray = sys.modules.get("ray")
+    known_to_ray = ray and ray.is_initialized() and ray.util.get_node_ip_address()
+    host = os.environ.get("VLLM_HOST_IP") or known_to_ray or "127.0.0.1"
+    os.environ["VLLM_NIXL_SIDE_CHANNEL_HOST"] = host
     if ipaddress.ip_address(host).is_loopback:
         # UCX would listen on every interface.
         transports = "tcp" if device == "cpu" else "tcp,cuda_copy,cuda_ipc"
         os.environ.update(UCX_NET_DEVICES="lo", UCX_TLS=transports)
-
-
-def _address_of_node() -> str:
-    ray = sys.modules.get("ray")
-    known_to_ray = ray and ray.is_initialized() and ray.util.get_node_ip_address()
-    return os.environ.get("VLLM_HOST_IP") or known_to_ray or "127.0.0.1"

@@ -30,7 +30,8 @@ def check_prefill(model: ModelSettings, device: Device) -> None:
     decoders, prefillers = pools_of("", model).values()
     config = local_config(model) or {}
     is_k3 = not config and model.family == "kimi_k3"
-    is_latent, is_recurrent = is_k3 or "kv_lora_rank" in config, is_k3 or _has_state(config)
+    is_latent = is_k3 or "kv_lora_rank" in config
+    is_recurrent = is_k3 or any(name.startswith(("linear_", "mamba_")) for name in config)
 
     _check_pool(decoders, is_latent)
     if _size(decoders, _PCP) > 1:
@@ -81,7 +82,3 @@ def _check_pair(
 
 def _size(pool: ModelSettings, name: str) -> int:
     return int(pool.engine.get(name) or 1)
-
-
-def _has_state(config: dict[str, object]) -> bool:
-    return any(name.startswith(("linear_", "mamba_")) for name in config)

@@ -38,7 +38,6 @@ _NOT_HERE = {
     "scheduler_cls": _OURS,
     "distributed_executor_backend": _OURS,
 }
-_FRACTIONS = ("gpu_memory_utilization",)
 _POSITIVE = ("max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "max_model_len")
 
 
@@ -112,8 +111,9 @@ def set_environment(settings: EngineSettings, device: Device) -> None:
         # Without it, the spawned engine core may start a Ray cluster of its own.
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
     if device == "cpu":
+        cores = len(os.sched_getaffinity(0)) // 2  # Half are left to the rest of the cluster.
         # Ray has set this one already, to the replica's logical CPUs.
-        os.environ["OMP_NUM_THREADS"] = str(_threads_per_worker(settings))
+        os.environ["OMP_NUM_THREADS"] = str(max(1, min(8, cores // workers(settings))))
         defaults |= {
             # Binding gives every engine on a host the same cores, and refuses two workers.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -131,11 +131,6 @@ def set_environment(settings: EngineSettings, device: Device) -> None:
     os.environ.update(settings.env)
 
 
-def _threads_per_worker(settings: EngineSettings) -> int:
-    """Half of the cores are left to the rest of the cluster."""
-    return max(1, min(8, len(os.sched_getaffinity(0)) // 2 // workers(settings)))
-
-
 def _given_arguments(settings: EngineSettings) -> dict[str, Any]:
     if not settings.engine:
         return {}
@@ -146,7 +141,7 @@ def _given_arguments(settings: EngineSettings) -> dict[str, Any]:
     for name, value in numbers.items():
         if name in _POSITIVE and value < 1 and (name, value) != ("max_model_len", _FIT_TO_CACHE):
             raise EngineConfigError(("engine", name), "must be at least 1")
-        if name in _FRACTIONS and not 0 < value <= 1:
+        if name == "gpu_memory_utilization" and not 0 < value <= 1:
             raise EngineConfigError(("engine", name), "must be above 0 and at most 1")
     if numbers.get("max_num_batched_tokens", float("inf")) < numbers.get("max_num_seqs", 0):
         raise EngineConfigError(("engine", "max_num_batched_tokens"), "is below max_num_seqs")

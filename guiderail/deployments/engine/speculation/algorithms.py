@@ -69,50 +69,42 @@ class BuiltIn(Algorithm):
         return True
 
 
+def _yes(self: Algorithm) -> bool:
+    return True
+
+
+def _no(self: Algorithm) -> bool:
+    return False
+
+
 class Mtp(BuiltIn):
     name = "mtp"
     aliases = ("nextn",)
     default_tokens = 1
-
-    def is_mtp(self) -> bool:
-        return True
-
-    def supports_pipeline_parallel(self) -> bool:
-        return True
+    is_mtp = _yes
+    supports_pipeline_parallel = _yes
 
 
 class DSpark(BuiltIn):
     name = "dspark"
     can_stop_early = False
-
-    def is_dspark(self) -> bool:
-        return True
-
-    def supports_cpu(self) -> bool:
-        return False
-
-    def supports_pipeline_parallel(self) -> bool:
-        return True
+    is_dspark = _yes
+    supports_cpu = _no
+    supports_pipeline_parallel = _yes
 
 
 class DFlash(BuiltIn):
     name = "dflash"
     is_reserved = False
     can_stop_early = False
-
-    def supports_cpu(self) -> bool:
-        return False
+    supports_cpu = _no
 
 
 class Eagle(BuiltIn):
     name = "eagle"
     default_tokens = 3
-
-    def is_eagle(self) -> bool:
-        return True
-
-    def supports_pipeline_parallel(self) -> bool:
-        return True
+    is_eagle = _yes
+    supports_pipeline_parallel = _yes
 
 
 class Eagle3(Eagle):
@@ -123,15 +115,15 @@ class DraftModel(BuiltIn):
     name = "draft_model"
     aliases = ("standalone",)
     default_tokens = 3
-
-    def is_draft_model(self) -> bool:
-        return True
+    is_draft_model = _yes
 
 
 class Ngram(BuiltIn):
     name = "ngram"
     aliases: ClassVar[tuple[str, ...]] = ("prompt_lookup",)
     default_tokens = 4
+    is_ngram = _yes
+    supports_async_scheduling = _no
 
     def speculative_config(self, options: Mapping[str, Any]) -> dict[str, Any]:
         config = super().speculative_config(options)
@@ -141,20 +133,12 @@ class Ngram(BuiltIn):
             raise EngineConfigError(("speculative", "prompt_lookup_min"), message)
         return config
 
-    def is_ngram(self) -> bool:
-        return True
-
-    def supports_async_scheduling(self) -> bool:
-        return False
-
 
 class NgramGpu(Ngram):
     name = "ngram_gpu"
     is_reserved = False
     aliases = ()
-
-    def supports_async_scheduling(self) -> bool:
-        return True
+    supports_async_scheduling = _yes
 
 
 BUILT_INS: tuple[type[BuiltIn], ...] = (
