@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Literal, NoReturn, TypedDict
 
@@ -58,6 +59,7 @@ from guiderail.parsers.dialects.responses.decoder import ResponsesRequest
 from guiderail.parsers.dialects.responses.encoder import ResponseObject
 
 _operations: list[Operation] = []
+_page = cache(partial(openapi_page, _operations))
 
 
 class Health(Troubles):
@@ -94,17 +96,11 @@ def create_app(
     app = FastAPI(
         openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _to_the_gate}
     )
-    endpoints = _Endpoints(
-        pipeline, settings, background or BackgroundResponses(pipeline, settings)
-    )
-    page = cache(partial(openapi_page, _operations))
-
-    async def openapi(request: Request) -> Response:
-        return json_response(page())
-
+    background = background or BackgroundResponses(pipeline, settings)
+    endpoints = _Endpoints(pipeline, settings, background)
     for operation in _operations:
         app.add_route(operation.path, partial(operation.endpoint, endpoints), [operation.method])
-    app.add_route("/openapi.json", openapi)
+    app.add_route("/openapi.json", _openapi)
     app.add_middleware(Intake)
     app.add_middleware(Gate, KeyRing(settings), behind_serve, pipeline.release)
     app.add_middleware(Cors, settings)
@@ -115,8 +111,8 @@ async def _to_the_gate(request: Request, error: Exception) -> NoReturn:
     raise error
 
 
-async def _decode(request: Request, decode: Callable[[Json], Decoded]) -> Packed:
-    return await (await receive(request)).decode(partial(packed, decode))
+async def _openapi(request: Request) -> Response:
+    return json_response(_page())
 
 
 def _feedback(body: Body) -> Feedback:
@@ -133,18 +129,12 @@ def _route(method: str, path: str, response: Any, body: Any = None, streams: boo
     return register
 
 
+@dataclass
 class _Endpoints:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        settings: Callable[[], FrontSettings],
-        background: BackgroundResponses,
-    ) -> None:
-        self._pipeline = pipeline
-        self._background = background
-        self._settings = settings
-        self._store = background.store
-        self._created = int(time.time())
+    _pipeline: Pipeline
+    _settings: Callable[[], FrontSettings]
+    _background: BackgroundResponses
+    _created: int = field(default_factory=lambda: int(time.time()))
 
     @_route("POST", "/v1/chat/completions", ChatCompletion, ChatRequest, streams=True)
     async def chat(self, request: Request) -> Response:
@@ -218,8 +208,8 @@ class _Endpoints:
     @_route("POST", "/v1/messages/count_tokens", TokenCount, MessagesRequest)
     async def count_tokens(self, request: Request) -> Response:
         """The length of the prompt that a Messages request gives."""
-        count = await self._count(request, await _decode(request, decode_messages))
-        return json_response(TokenCount(input_tokens=count))
+        asked = await (await receive(request)).decode(partial(packed, decode_messages))
+        return json_response(TokenCount(input_tokens=await self._count(request, asked)))
 
     @_route("POST", "/v1/completions", Completion, CompletionRequest, streams=True)
     async def complete(self, request: Request) -> Response:
@@ -341,7 +331,7 @@ class _Endpoints:
         return lambda token_ids: self._pipeline.token_bytes(model, token_ids, caller)
 
     def _stored(self, request: Request) -> StoredResponses:
-        return StoredResponses(self._store, visitor(request.scope).owner)
+        return self._background.stored(visitor(request.scope).owner)
 
     def _reply(
         self, request: Request, asked: Packed, reshape: Callable[[Any], object] = dict

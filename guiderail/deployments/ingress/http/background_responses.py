@@ -50,13 +50,13 @@ class BackgroundResponses:
 
     async def follow(self, visitor: Visitor, response_id: str, start: int) -> Response:
         if await self.store.get(visitor.owner, response_id, "status") is None:
-            await self._stored(visitor.owner).fetch(response_id)
+            await self.stored(visitor.owner).fetch(response_id)
             raise unsupported("stream", "streaming a response that was not made with `background`")
         return self._follower(visitor, response_id, start)
 
     async def cancel(self, owner: str, response_id: str) -> bytes:
         in_background = await self._ledger.cancel(record_key(owner, response_id))
-        response = await self._stored(owner).fetch(response_id)
+        response = await self.stored(owner).fetch(response_id)
         if not in_background:
             message = "Only a response that was made with `background` can be cancelled."
             raise RequestError(message, code="not_in_background")
@@ -66,17 +66,17 @@ class BackgroundResponses:
         size = zstandard.frame_content_size(request)
         text = await by_size(size, partial(zstandard.decompress, request))
         body = Body([text], size, job.many_values)
-        return _work(await self._stored(job.owner).reread(job.identity.response_id, body))
+        return _work(await self.stored(job.owner).reread(job.identity.response_id, body))
 
     def _follower(
         self, visitor: Visitor, response_id: str, start: int, headers: Headers = ()
     ) -> Response:
         read = partial(self._ledger.read, record_key(visitor.owner, response_id))
-        fetch = partial(self._stored(visitor.owner).fetch, response_id)
+        fetch = partial(self.stored(visitor.owner).fetch, response_id)
         patience_s = self._settings().slow_reader_timeout_s
         return Follower(visitor.caller, patience_s, read, fetch, start, headers)
 
-    def _stored(self, owner: str) -> StoredResponses:
+    def stored(self, owner: str) -> StoredResponses:
         return StoredResponses(self.store, owner)
 
 

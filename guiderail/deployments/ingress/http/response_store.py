@@ -14,7 +14,8 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, MutableMapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 from cachetools import TLRUCache
@@ -68,7 +69,8 @@ class ResponseStore:
 
     def __init__(self, settings: Callable[[], FrontSettings]) -> None:
         self._settings = settings
-        self._clients: dict[str, Redis] = {}
+        # The one retry replaces a pooled connection that the server has closed.
+        self._client = cache(partial(redis_client, retries=1))
         self._warned_at = -math.inf
         self._memory: MutableMapping[str, Mapping[str, bytes]] = TLRUCache(
             _MEMORY_BYTES,
@@ -152,9 +154,7 @@ class ResponseStore:
         async with self.redis() as redis:
             if redis is None:
                 return list(map(self._memory.get(key, {}).get, fields))
-            return [
-                one if isinstance(one, bytes) else None for one in await redis.hmget(key, fields)
-            ]
+            return cast(list[bytes | None], await redis.hmget(key, fields))
 
     @asynccontextmanager
     async def redis(self) -> AsyncIterator[Redis | None]:
@@ -162,12 +162,10 @@ class ResponseStore:
         if url is None:
             yield None
             return
-        if url not in self._clients:
-            # The one retry replaces a pooled connection that the server has closed.
-            self._clients[url] = redis_client(url, retries=1)
+        client = self._client(url)
         try:
             async with asyncio.timeout(WAIT_S):
-                yield self._clients[url]
+                yield client
         except (RedisError, OSError) as error:
             if time.monotonic() >= self._warned_at + _WARN_EVERY_S:
                 self._warned_at = time.monotonic()

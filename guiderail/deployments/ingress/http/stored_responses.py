@@ -200,7 +200,8 @@ def _record(earlier: bytes, response: ResponseObject) -> Record:
     comma = b"," if earlier != b"[]" != later else b""
     packer = zstandard.ZstdCompressor(1).compressobj(len(earlier) + len(comma) + len(later) - 2)
     pieces = packer.compress(memoryview(earlier)[:-1]), packer.compress(comma + later[1:])
-    return {"response": _pack(response), "turn": b"".join([*pieces, packer.flush()])}
+    turn = b"".join([*pieces, packer.flush()])
+    return {"response": zstandard.compress(to_json(response), 1), "turn": turn}
 
 
 def _items(turns: list[bytes], kind: Any) -> list[Any]:
@@ -218,10 +219,6 @@ def _grown(size: int, more: int) -> int:
 
 def _unpack(packed: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(zstandard.decompress(packed), type=kind)
-
-
-def _pack(document: object) -> bytes:
-    return zstandard.compress(to_json(document), 1)
 
 
 def _not_found(what: str, given_id: str, param: str | None, status: int) -> RequestError:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,17 +24,14 @@ T = TypeVar("T")
 _PAUSES_S = tuple(share * BATCH_S for share in (0.02, 0.2, 0.4, 0.6, 1, 2))
 
 
+@dataclass
 class Inquiries:
-    settings: FrontSettings
-
-    def __init__(
-        self, ledger: Ledger, guards: Guards, meters: Meters, flush: Callable[[], None]
-    ) -> None:
-        """`flush` files the records that this ingress has gathered."""
-        self._flush = flush
-        self._ledger = ledger
-        self._guards = guards
-        self._meters = meters
+    _ledger: Ledger
+    _guards: Guards
+    _meters: Meters
+    _flush: Callable[[], None]
+    """Files the records that this ingress has gathered."""
+    settings: FrontSettings = field(init=False)
 
     async def explain(self, given_id: str, caller: Caller, tenant: str | None) -> dict[str, Any]:
         async def find() -> list[Record]:

@@ -32,7 +32,7 @@ _POINTER = "@"
 
 # Gives 0, and writes nothing, if another ingress has changed one of the conversations.
 _COMMIT = """
-local batch, now, keep_s, tally_s, read, shelves, tallies, owners, who = unpack(
+local batch, now, keep_s, tally_s, most, read, shelves, tallies, owners, who = unpack(
   cmsgpack.unpack(ARGV[1]))
 if redis.call('EXISTS', batch) == 1 then return 1 end
 for key, value in pairs(read) do
@@ -44,14 +44,14 @@ local function tidy(index)
   redis.call('EXPIRE', index, keep_s)
 end
 for index, shelf in pairs(shelves) do
-  for place, item in ipairs(shelf[2]) do
+  for place, item in ipairs(shelf) do
     if item[3] or redis.call('EXISTS', item[1]) == 0 then
       redis.call('SET', item[1], item[2], 'EX', keep_s)
       redis.call('ZADD', index, now + place / 1e6, item[1])
     end
   end
   tidy(index)
-  for _ = shelf[1] + 1, redis.call('ZCARD', index) do
+  for _ = most + 1, redis.call('ZCARD', index) do
     redis.call('DEL', redis.call('ZPOPMIN', index)[1])
   end
 end
@@ -65,7 +65,6 @@ tidy(owners)
 return 1
 """
 
-_to_json = msgspec.json.Encoder().encode
 _conversations = msgspec.json.Decoder(Conversation)
 _records = msgspec.json.Decoder(Record)
 
@@ -183,38 +182,36 @@ class Ledger:
 
 
 def _packed(batch: _Batch, read: dict[str, str]) -> bytes:
-    """`_COMMIT`'s argument. A shelf has a bound, and items of a key, a text and may-it-replace."""
-    shelves: dict[str, tuple[int, list[tuple[str, str, bool]]]] = {}
+    """`_COMMIT`'s argument. A shelf has items of a key, a text and may-it-replace."""
+    shelves: dict[str, list[tuple[str, str, bool]]] = defaultdict(list)
 
-    def shelf(owner: str, kind: str) -> list[tuple[str, str, bool]]:
-        if (index := f"{PREFIX}{owner}:{kind}s") not in shelves:
-            shelves[index] = limits.KEPT_RECORDS, []
-        return shelves[index][1]
+    def shelve(owner: str, kind: str, name: str, text: str, replaces: bool = True) -> None:
+        shelves[f"{PREFIX}{owner}:{kind}s"].append((_key(owner, kind, name), text, replaces))
 
     for owner, record, text, _ in batch.filings:
         if record.response_id:
-            key = _key(owner, "response", record.response_id)
-            shelf(owner, "response").append((key, text, True))
-            text = _POINTER + key
+            shelve(owner, "response", record.response_id, text)
+            text = _POINTER + _key(owner, "response", record.response_id)
         # Feedback that is sent under the id of the request that it scores must not displace that.
-        replaces = record.arm is not None
-        shelf(owner, "request").append((_key(owner, "request", record.request_id), text, replaces))
+        shelve(owner, "request", record.request_id, text, replaces=record.arm is not None)
     changes = no_changes()
-    for ((owner, _), edits), (key, text) in zip(batch.edits.items(), read.items(), strict=True):
+    for ((owner, name), edits), text in zip(batch.edits.items(), read.values(), strict=True):
         conversation = _conversations.decode(text) if text else Conversation()
         conversation.count(-1, changes)
         for edit in edits:
             edit(conversation)
         conversation.count(+1, changes)
         conversation.forget_the_oldest()
-        shelf(owner, "conversation").append((key, _to_json(conversation).decode(), True))
+        shelve(owner, "conversation", name, msgspec.json.encode(conversation).decode())
     tallies = {
         _tally_key(name): {field: amount for field, amount in fields.items() if amount}
         for name, fields in changes.items()
     }
     head = f"{PREFIX}batch:{batch.name}", time.time(), limits.RECORD_EXPIRY_S, limits.TALLY_EXPIRY_S
     owners = {filing.owner for filing in batch.filings}
-    return msgspec.msgpack.encode((*head, read, shelves, tallies, _OWNERS, owners))
+    return msgspec.msgpack.encode(
+        (*head, limits.KEPT_RECORDS, read, shelves, tallies, _OWNERS, owners)
+    )
 
 
 def _key(owner: str, kind: str, name: str) -> str:

@@ -12,6 +12,7 @@ from guiderail.deployments.ingress.routing.replica_order import REASONS_TO_MOVE
 from guiderail.deployments.metrics import start_at_zero
 
 ArmTotals = Mapping[tuple[str, str], Mapping[str, float]]
+_Totals = dict[tuple[str, str], dict[str, float]]
 
 _ARM = ("route", "model")
 _FIRST_TOKEN_BUCKETS_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600]
@@ -49,8 +50,8 @@ class Meters:
     """A call to one of Ray's counters costs more than a record, so they are raised in batches."""
 
     def __init__(self) -> None:
-        self._totals: dict[tuple[str, str], dict[str, float]] = defaultdict(_zeros)
-        self._new_totals: dict[tuple[str, str], dict[str, float]] = defaultdict(_zeros)
+        self._totals: _Totals = defaultdict(lambda: defaultdict(int))
+        self._new_totals: _Totals = defaultdict(lambda: defaultdict(int))
         self._new_counts: dict[tuple[str, ...], float] = defaultdict(int)
         self._counters = {
             name: Counter(f"guiderail_{name}", description, tag_keys=tags)
@@ -137,7 +138,3 @@ class Meters:
                 self._counters[name].inc(amount, tags=tags)
         self._new_totals.clear()
         counts.clear()
-
-
-def _zeros() -> dict[str, float]:
-    return defaultdict(int)

@@ -58,6 +58,9 @@ class Page(NamedTuple):
     totals: Totals
 
 
+_decoded = msgspec.json.Decoder(Page).decode
+
+
 class Copies(Protocol):
     """Lasts as long as the cluster. Each method may block, and may raise OSError."""
 
@@ -170,10 +173,6 @@ async def _fold(texts: dict[str, bytes], redis: Redis) -> Any:
     whole = Page(0, 0, _sum(_decoded(text) for text in texts.values() if text))
     read: list[Any] = [part for pair in texts.items() for part in pair]
     return await redis.eval(_FOLD, 1, KEY, *read, _FOLDED, msgspec.json.encode(whole))
-
-
-def _decoded(text: bytes) -> Page:
-    return msgspec.json.decode(text, type=Page)
 
 
 def _add(totals: Totals, tenant: str, model: str, amounts: Mapping[str, int]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from guiderail.deployments.calls import detached
@@ -13,7 +14,6 @@ from guiderail.deployments.ingress.streams.turn import Assignment
 from guiderail.deployments.ingress.tenants.buckets import Bucket
 from guiderail.deployments.ingress.tenants.concurrency import LEASE_S, Concurrency
 from guiderail.deployments.ingress.tenants.ledger import Copies, Ledger
-from guiderail.deployments.ingress.tenants.over_quota import Quota
 from guiderail.deployments.ingress.tenants.usage import UsageMetrics, amounts_of, usage_report
 from guiderail.deployments.settings import NO_TENANT, Quotas, ServingSettings, redis_url_on_node
 
@@ -44,7 +44,7 @@ class Tenancy:
         self._ingresses = 1
         self._redis = SpareRedis("Keeping quotas", wait_s=0.5)
         self._concurrency = Concurrency(self._redis)
-        self._buckets: dict[tuple[str, Quota, int], Bucket] = {}
+        self._bucket = cache(partial(Bucket, self._redis))
         self._ledger = Ledger(copies)
         self._metrics = UsageMetrics()
         self._chores: list[asyncio.Task[None]] = []
@@ -79,7 +79,7 @@ class Tenancy:
         """Takes the prompts' tokens as soon as they are known, before an engine works on them."""
         if not (limit := ticket.limits.tokens_per_minute):
             return prepare
-        bucket = self._bucket(ticket, "tokens_per_minute", limit)
+        bucket = self._bucket(ticket.tenant, "tokens_per_minute", limit)
 
         async def prepare_and_take(model: str) -> Sequence[Assignment]:
             made = await prepare(model)
@@ -99,7 +99,7 @@ class Tenancy:
         if run.counts and (limit := ticket.limits.tokens_per_minute):
             usage = run.usage if run.course.accepted else None
             used = usage.prompt_tokens + usage.completion_tokens if usage else 0
-            bucket = self._bucket(ticket, "tokens_per_minute", limit)
+            bucket = self._bucket(ticket.tenant, "tokens_per_minute", limit)
             bucket.charge(used - ticket.tokens_taken, self._ingresses)
 
     def count(self, entry: Entry) -> None:
@@ -119,16 +119,12 @@ class Tenancy:
             await self._concurrency.enter(ticket.tenant, ticket.turns, most, self._ingresses)
         try:
             if limit:
-                await self._bucket(ticket, "requests_per_minute", limit).take(1, self._ingresses)
+                bucket = self._bucket(ticket.tenant, "requests_per_minute", limit)
+                await bucket.take(1, self._ingresses)
         except BaseException:
             if most:
                 self._concurrency.add(ticket.tenant, -ticket.turns)
             raise
-
-    def _bucket(self, ticket: Ticket, quota: Quota, limit: int) -> Bucket:
-        if (key := (ticket.tenant, quota, limit)) not in self._buckets:
-            self._buckets[key] = Bucket(self._redis, *key)
-        return self._buckets[key]
 
     async def _renew(self) -> None:
         while True:
