@@ -36,20 +36,14 @@ _EBNF_PIECE = re.compile(
 _TOKEN_MACROS = ("Token", "ExcludeToken", "TokenTagDispatch")
 
 
-class _UnusableError(Exception):
-    pass
-
-
 def plain_constraint(answer: AnswerFormat) -> Constraint:
     """The constraint by itself, for an output that is all answer."""
     if answer.type is ConstraintType.JSON_SCHEMA:
         rules = Rules()
         return own_constraint(answer.type, rules, schema_rules(rules, answer))
     node = answer_format(answer)
-    if answer.type is ConstraintType.REGEX:
-        return Constraint(answer.type, Syntax.REGEX, answer.spec)
-    if answer.type is ConstraintType.EBNF:
-        return Constraint(answer.type, Syntax.EBNF, answer.spec)
+    if answer.type in (ConstraintType.REGEX, ConstraintType.EBNF):
+        return Constraint(answer.type, Syntax(answer.type), answer.spec)
     return tag_constraint(answer, node)
 
 
@@ -66,7 +60,7 @@ def schema_rules(rules: Rules, answer: AnswerFormat) -> str:
     """An expression for an answer under a JSON schema."""
     try:
         return answer_rules(rules, _valid_schema(_parsed(answer.spec)), WHITESPACE)
-    except (_UnusableError, ValueError) as error:
+    except ValueError as error:
         raise _refusal(answer, str(error)) from None
 
 
@@ -94,9 +88,9 @@ def answer_format(answer: AnswerFormat, markers: Sequence[str] = ()) -> Format:
             case ConstraintType.STRUCTURAL_TAG:
                 node = _tag_format(_parsed(answer.spec))
             case _:
-                raise _UnusableError("only the server builds constraints of this type")
+                raise ValueError("only the server builds constraints of this type")
         _prepare(node, markers, 0)
-    except _UnusableError as error:
+    except ValueError as error:
         raise _refusal(answer, str(error)) from None
     return node
 
@@ -110,12 +104,12 @@ def _parsed(text: str) -> Any:
     try:
         return load_schema(text)
     except ValueError as error:
-        raise _UnusableError(f"it is not JSON ({error})") from None
+        raise ValueError(f"it is not JSON ({error})") from None
 
 
 def _field(node: Any, name: str, kind: Any) -> Any:
     if not isinstance(node, dict) or not isinstance(node.get(name), kind):
-        raise _UnusableError(f"a `{name}` is missing or has the wrong type")
+        raise ValueError(f"a `{name}` is missing or has the wrong type")
     return node[name]
 
 
@@ -135,7 +129,7 @@ def _tag_format(tag: Any) -> Any:
 def _prepare(node: Any, markers: Sequence[str], depth: int) -> None:
     """Checks a format and all within it, and bounds them in place."""
     if depth > _MAX_NESTING:
-        raise _UnusableError(f"its formats are nested more than {_MAX_NESTING} deep")
+        raise ValueError(f"its formats are nested more than {_MAX_NESTING} deep")
     if isinstance(node, dict) and "begin" in node:
         node.setdefault("type", "tag")  # xgrammar would guess any other missing type.
     kind = _field(node, "type", str)
@@ -151,7 +145,7 @@ def _prepare(node: Any, markers: Sequence[str], depth: int) -> None:
             _check_ebnf(_field(node, "grammar", str))
         case "any_text":
             if node.get("max_chars") is not None:
-                raise _UnusableError(_NO_MAX_CHARS)
+                raise ValueError(_NO_MAX_CHARS)
             _exclude(node, markers, [])
         case "sequence" | "or":
             inner = _field(node, "elements", list)
@@ -159,7 +153,7 @@ def _prepare(node: Any, markers: Sequence[str], depth: int) -> None:
             inner = [_field(node, "content", dict)]
         case "tag":
             if isinstance(node.get("begin"), dict) or isinstance(node.get("end"), dict):
-                raise _UnusableError(_NAMES_TOKENS)
+                raise ValueError(_NAMES_TOKENS)
             inner = [_field(node, "content", dict)]
         case "tags_with_separator":
             inner = _field(node, "tags", list)
@@ -169,12 +163,12 @@ def _prepare(node: Any, markers: Sequence[str], depth: int) -> None:
         case "dispatch":
             pairs = _field(node, "rules", list)
             if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-                raise _UnusableError("each rule of a dispatch is a trigger and a format")
+                raise ValueError("each rule of a dispatch is a trigger and a format")
             inner = [content for _, content in pairs]
             _exclude(node, markers, [trigger for trigger, _ in pairs])
         case _:
             unknown = f"{kind[:40]!r} is no type of format"
-            raise _UnusableError(_NAMES_TOKENS if kind in _TOKEN_FORMATS else unknown)
+            raise ValueError(_NAMES_TOKENS if kind in _TOKEN_FORMATS else unknown)
     for content in inner:
         _prepare(content, markers, depth + 1)
 
@@ -182,7 +176,7 @@ def _prepare(node: Any, markers: Sequence[str], depth: int) -> None:
 def _exclude(node: Format, markers: Sequence[str], triggers: list[Any]) -> None:
     """A marker that the client's own triggers spell is the client's to constrain."""
     if not all(isinstance(trigger, str) for trigger in triggers):
-        raise _UnusableError(_NAMES_TOKENS)
+        raise ValueError(_NAMES_TOKENS)
     foreign = [m for m in markers if not any(m in t or m.startswith(t) for t in triggers)]
     if foreign:
         node["excludes"] = (_field(node, "excludes", list) if "excludes" in node else []) + foreign
@@ -190,7 +184,7 @@ def _exclude(node: Format, markers: Sequence[str], triggers: list[Any]) -> None:
 
 def _valid_schema(schema: Any) -> Any:
     if fault := schema_fault(schema):
-        raise _UnusableError(f"it is no valid schema: {fault}")
+        raise ValueError(f"it is no valid schema: {fault}")
     return schema
 
 
@@ -199,10 +193,7 @@ def _prepare_schema(node: Format) -> None:
     asked = node.get("max_whitespace_cnt")
     whitespace = min(asked, _MAX_WHITESPACE) if type(asked) is int else WHITESPACE
     if node["type"] == "json_schema" and node.get("style", "json") == "json":
-        try:
-            grammar = answer_grammar(schema, whitespace, ordered=not node.get("any_order"))
-        except ValueError as error:
-            raise _UnusableError(str(error)) from None
+        grammar = answer_grammar(schema, whitespace, ordered=not node.get("any_order"))
         node.clear()
         node.update(type="grammar", grammar=grammar)
         return
@@ -211,7 +202,7 @@ def _prepare_schema(node: Format) -> None:
         # xgrammar would take any other reference to admit everything.
         reference = subschema.get("$ref", "#")
         if reference != "#" and not reference.startswith("#/"):
-            raise _UnusableError(f"the reference {reference[:200]!r} must start with '#/'")
+            raise ValueError(f"the reference {reference[:200]!r} must start with '#/'")
         # And it would take an array with no `items` to be empty.
         types = subschema.get("type")
         is_array = types == "array" or (isinstance(types, list) and "array" in types)
@@ -222,15 +213,15 @@ def _prepare_schema(node: Format) -> None:
 
 def _check_text(text: str) -> None:
     if not writable(text):
-        raise _UnusableError("it holds a NUL or half a surrogate pair")
+        raise ValueError("it holds a NUL or half a surrogate pair")
 
 
 def _check_ebnf(grammar: str) -> None:
     _check_text(grammar)
     for piece in _EBNF_PIECE.finditer(grammar):
         if piece["name"] in _TOKEN_MACROS:
-            raise _UnusableError(f"{_NAMES_TOKENS}, so {piece['name']} is not allowed")
+            raise ValueError(f"{_NAMES_TOKENS}, so {piece['name']} is not allowed")
         if piece["name"] == "TagDispatch":
-            raise _UnusableError("TagDispatch matches control tokens too; use a structural_tag")
+            raise ValueError("TagDispatch matches control tokens too; use a structural_tag")
         if piece["attributes"]:
-            raise _UnusableError("attributes on a rule are not supported")
+            raise ValueError("attributes on a rule are not supported")

@@ -13,6 +13,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
+from jinja2.ext import loopcontrols
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -62,15 +63,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    """The settings that templates are written for, which are those of transformers."""
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
+# The settings that templates are written for, which are those of transformers.
+_ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 class ChatTemplate:
@@ -87,7 +84,7 @@ class ChatTemplate:
         source = re.sub(r"(\{%-?)\s*generation\s*(-?%\})", r"\1 if true \2", source)
         source = re.sub(r"(\{%-?)\s*endgeneration\s*(-?%\})", r"\1 endif \2", source)
         try:
-            self._template = _environment().from_string(self.markup(source))
+            self._template = _ENVIRONMENT.from_string(self.markup(source))
             thinking = self.probe(enable_thinking=True)
             direct = self.probe(enable_thinking=False)
         except (TemplateError, RequestError) as error:

@@ -236,7 +236,5 @@ def _budget(spellings: dict[str, Any]) -> int | None:
     for param, budget in budgets.items():
         if budget < _NO_BUDGET:
             raise invalid(param, "must be a number of tokens, or -1 for no budget")
-    return min(
-        (min(budget, INT32_MAX) for budget in budgets.values() if budget != _NO_BUDGET),
-        default=None,
-    )
+    bounds = [min(budget, INT32_MAX) for budget in budgets.values() if budget != _NO_BUDGET]
+    return min(bounds, default=None)

@@ -16,12 +16,6 @@ from guiderail.parsers.history import UNNAMED_TOOL
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=limits.NAME_CHARACTERS)]
 
-_MODES: dict[str, ToolChoice] = {
-    "auto": "auto",
-    "none": "none",
-    "required": "required",
-    "any": "required",
-}
 _LEADING_FLAGS = re.compile(r"\(\?([ims]+)\)")
 
 
@@ -125,9 +119,10 @@ def counted(tools: list[Json] | None, param: str) -> list[tuple[str, Json]]:
 
 
 def choice_mode(word: Any, param: str) -> ToolChoice:
-    if not isinstance(word, str) or word not in _MODES:
+    mode: ToolChoice = "required" if word == "any" else word
+    if mode not in ("auto", "none", "required"):
         raise invalid(param, f"must be auto, none, required or a tool, not {quoted(word)}")
-    return _MODES[word]
+    return mode
 
 
 def _whole_match(regex: str) -> str:

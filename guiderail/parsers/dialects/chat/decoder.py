@@ -44,14 +44,7 @@ UNSUPPORTED: Neutral = {
     "audio": (),
 }
 
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
-}
+_ROLE_SYNONYMS: dict[str, Any] = {"developer": "system", "function": "tool"}
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
 
 ChatTool = Annotated[
@@ -188,7 +181,7 @@ def _prefill_param(request: ChatRequest) -> str | None:
 
 
 def _message(sent: ChatMessage, param: str, tools: "_Tools") -> Message:
-    role = _ROLES[sent.role]
+    role: Role = _ROLE_SYNONYMS.get(sent.role, sent.role)
     if sent.tools and role != "system":
         raise invalid(f"{param}.tools", "may only be on a system or developer message")
     calls = sent.tool_calls or []

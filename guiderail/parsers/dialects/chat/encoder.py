@@ -1,7 +1,7 @@
 """A run's events, as chat completion chunks or one chat completion."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NotRequired, TypedDict
 
 from guiderail.parsers.dialects.chunks import ChunkEncoder, CompletionHead, CompletionUsage
@@ -150,11 +150,7 @@ class ChatEncoder(ChunkEncoder):
         return whole
 
     def _mould(self, index: int, piece: _Piece) -> list[bytes]:
-        hollow = (
-            CallArguments(piece.index, _HOLE)
-            if isinstance(piece, CallArguments)
-            else type(piece)(_HOLE)
-        )
+        hollow = replace(piece, text=_HOLE)
         holes = 2 if isinstance(piece, Reasoning) else 1
         return self.plain_frames(index, [hollow]).rsplit(to_json(_HOLE), holes)
 

@@ -34,11 +34,7 @@ def written_arguments(tool: str, fields: Any) -> Any:
     return {name: value for name, value in fields.items() if value not in (None, blanks.get(name))}
 
 
-def shell_text(outputs: list[Any]) -> str:
-    return "\n".join(map(_command_text, outputs))
-
-
-def _command_text(output: Any) -> str:
+def command_text(output: Any) -> str:
     if not isinstance(output, dict) or not isinstance(output.get("outcome"), dict):
         return json_text(output)
     code = output["outcome"].get("exit_code")

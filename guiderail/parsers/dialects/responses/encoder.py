@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from guiderail.errors import RequestError
@@ -106,34 +107,27 @@ def response_holding(item_id: str) -> str | None:
     return f"resp_{match[1]}" if match else None
 
 
+@dataclass
 class ResponsesEncoder(BlockEncoder):
-    def __init__(
-        self,
-        source: Source,
-        *,
-        echo: Echo,
-        toolbox: Toolbox,
-        packs_reasoning: bool,
-        save: Save | None,
-        codex_compacts: bool = False,
-        background: Identity | None = None,
-    ) -> None:
+    source: Source
+    _: KW_ONLY
+    echo: Echo
+    toolbox: Toolbox
+    packs_reasoning: bool
+    save: Save | None
+    codex_compacts: bool = False
+    background: Identity | None = None
+
+    def __post_init__(self) -> None:
         super().__init__()
-        self._source = source
-        self._echo = echo
-        self._toolbox = toolbox
-        self._packs_reasoning = packs_reasoning
-        self._save = save
-        self._codex_compacts = codex_compacts
-        self._in_background = background is not None
-        self._token, self._created_at = background or Identity.new()
+        self._token, self._created_at = self.background or Identity.new()
         self.response_id = f"resp_{self._token}"
         self._final: ResponseObject | None = None
         self._sequence = itertools.count()
         self._custom_input: CustomInput | None = None
 
     def opening(self) -> bytes:
-        response = self._response("queued" if self._in_background else "in_progress")
+        response = self._response("queued" if self.background else "in_progress")
         created = self._event("response.created", response=response)
         return created + self._event(f"response.{response['status']}", response=response)
 
@@ -145,12 +139,12 @@ class ResponsesEncoder(BlockEncoder):
         return self._event("response.in_progress", response=self._response("in_progress"))
 
     async def commit(self) -> None:
-        if self._save and not await self._save(self.whole()):
+        if self.save and not await self.save(self.whole()):
             self.whole()["store"] = False
 
     def closing(self) -> bytes:
         response: Json = dict(self.whole())
-        if self._codex_compacts and self._finish and self._finish.context_full:
+        if self.codex_compacts and self._finish and self._finish.context_full:
             response = as_full_context(response)
         return self._event(f"response.{response['status']}", response=response)
 
@@ -175,12 +169,12 @@ class ResponsesEncoder(BlockEncoder):
         return self._final
 
     def _begin(self, kind: BlockKind, call_id: str = "", name: str = "") -> Block:
-        if call_id and self._in_background:  # The parser of each ingress would draw another.
+        if call_id and self.background:  # The parser of each ingress would draw another.
             call_id = f"call_{self._token[:18]}{len(self._blocks):06x}"
         return super()._begin(kind, call_id, name)
 
     def _opened(self, block: Block) -> bytes:
-        is_custom = block.kind == "call" and self._toolbox[block.name].custom
+        is_custom = block.kind == "call" and self.toolbox[block.name].custom
         self._custom_input = CustomInput() if is_custom else None
         item = self._item(block, "in_progress")
         added = self._event("response.output_item.added", output_index=block.index, item=item)
@@ -198,7 +192,7 @@ class ResponsesEncoder(BlockEncoder):
             return self._about(block, "reasoning_text.delta", content_index=0, delta=text)
         if self._custom_input:
             return self._input_delta(block, self._custom_input.feed(text))
-        if self._toolbox[block.name].own_item:
+        if self.toolbox[block.name].own_item:
             return b""
         return self._about(block, "function_call_arguments.delta", delta=text)
 
@@ -207,7 +201,7 @@ class ResponsesEncoder(BlockEncoder):
         if self._custom_input:
             frames = self._input_delta(block, self._custom_input.finish(complete=block.complete))
             frames += self._about(block, "custom_tool_call_input.done", input=item["input"])
-        elif block.kind == "call" and self._toolbox[block.name].own_item:
+        elif block.kind == "call" and self.toolbox[block.name].own_item:
             frames = b""
         elif block.kind == "call":
             frames = self._about(
@@ -241,10 +235,10 @@ class ResponsesEncoder(BlockEncoder):
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": content}
         if block.kind == "reasoning":
-            if self._packs_reasoning and content:
+            if self.packs_reasoning and content:
                 item["encrypted_content"] = pack_reasoning(block.text)
             return {"type": "reasoning", **item, "summary": [], "content": content}
-        tool = self._toolbox[block.name]
+        tool = self.toolbox[block.name]
         item["call_id"] = block.call_id
         if tool.own_item:
             fields = call_fields(tool.name, block.text, complete=block.complete)
@@ -268,19 +262,19 @@ class ResponsesEncoder(BlockEncoder):
             "object": "response",
             "created_at": self._created_at,
             "completed_at": None,
-            "model": self._source.model,
+            "model": self.source.model,
             "status": status,
             "error": None,
             "incomplete_details": None,
             "output": self._output(),
-            "store": self._in_background or self._save is not None,
+            "store": bool(self.background or self.save),
         }
-        if self._in_background:
+        if self.background:
             own["background"] = True
-        return {**own, **self._echo}
+        return {**own, **self.echo}
 
     def _usage(self) -> ResponseUsage:
-        usage = self._source.usage
+        usage = self.source.usage
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

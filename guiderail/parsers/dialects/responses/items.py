@@ -18,7 +18,7 @@ from guiderail.parsers.dialects.parts import (
     result_parts,
     summary_text,
 )
-from guiderail.parsers.dialects.responses.client_calls import shell_text, written_arguments
+from guiderail.parsers.dialects.responses.client_calls import command_text, written_arguments
 from guiderail.parsers.dialects.responses.toolbox import Toolbox, shown_name
 from guiderail.parsers.dialects.tools import past_call
 from guiderail.parsers.history import note
@@ -167,7 +167,7 @@ def _messages(item: InputItem, param: str, toolbox: Toolbox) -> Iterator[Message
         case kind if kind.endswith("_call_output") and not kind.startswith("video_"):
             output = item.output
             if kind == "shell_call_output" and isinstance(output, list):
-                output = shell_text(output)
+                output = "\n".join(map(command_text, output))
             elif kind == "computer_call_output":
                 output = [output]
             elif kind == "apply_patch_call_output" and item.status:

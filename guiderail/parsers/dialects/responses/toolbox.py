@@ -180,10 +180,9 @@ class Toolbox:
             raise invalid(f"{param}.name", f"gives {quoted(shown)}, as another tool does")
         if namespace:
             if namespace.description and namespace.name not in self._by_namespace:
-                group = (
-                    f"About the tools {shown_name(namespace.name, '*')}: {namespace.description}"
-                )
-                fields["description"] = _paragraphs(named.description, group)
+                members = shown_name(namespace.name, "*")
+                group = f"About the tools {members}: {namespace.description}"
+                fields["description"] = "\n\n".join(filter(None, (named.description, group)))
             self._by_namespace[namespace.name].add(shown)
             self._by_other_name[named.name].add(shown)
             self._by_other_name[f"{namespace.name}.{named.name}"].add(shown)
@@ -246,7 +245,3 @@ def _as_function(sent: Json) -> Json:
             hint = "\n\nSkills, each with its instructions in a SKILL.md under its path: "
             fields["description"] = f"{fields['description']}{hint}{json_text(skills)}"
     return fields
-
-
-def _paragraphs(*texts: str | None) -> str:
-    return "\n\n".join(filter(None, texts))
