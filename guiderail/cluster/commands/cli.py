@@ -118,10 +118,7 @@ def apply(
 
 @app.command()
 def status(
-    address: Address = None,
-    token: Token = None,
-    url: Url = None,
-    as_json: AsJson = False,
+    address: Address = None, token: Token = None, url: Url = None, as_json: AsJson = False
 ) -> None:
     """Show models, replicas, load, route arms and the grammar cache."""
     from guiderail.cluster.client.dashboard import connect

@@ -20,12 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from guiderail.errors import RequestError
 from guiderail.parsers.checkpoint.files import Checkpoint, CheckpointError
 from guiderail.parsers.conversation import Conversation, Message, Tool, ToolCall
-from guiderail.parsers.history import (
-    EFFORTS,
-    nearest_effort,
-    text_of,
-    with_results_in_call_order,
-)
+from guiderail.parsers.history import EFFORTS, nearest_effort, text_of, with_results_in_call_order
 from guiderail.parsers.model_json import parse_json
 
 Json = dict[str, Any]

@@ -11,12 +11,7 @@ from typing import Any, ClassVar, TypedDict
 import msgspec
 
 from guiderail.errors import RequestError
-from guiderail.parsers.dialects.encoding import (
-    Encoder,
-    FoldedChoice,
-    Source,
-    data_frame,
-)
+from guiderail.parsers.dialects.encoding import Encoder, FoldedChoice, Source, data_frame
 from guiderail.parsers.dialects.error_shapes import openai_error
 from guiderail.parsers.dialects.generation import Step
 

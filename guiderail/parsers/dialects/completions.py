@@ -22,12 +22,7 @@ from guiderail.parsers.dialects.chunks import (
 )
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import Decoded, FinishDetails, FoldedChoice, finish_details
-from guiderail.parsers.dialects.fields import (
-    Neutral,
-    invalid,
-    read,
-    read_body,
-)
+from guiderail.parsers.dialects.fields import Neutral, invalid, read, read_body
 from guiderail.parsers.dialects.generation import Finish, Generation, Logprob, Step
 from guiderail.parsers.dialects.sampling_fields import INT32_MAX, settle
 

@@ -5,13 +5,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from guiderail import limits
-from guiderail.parsers.dialects.fields import (
-    Neutral,
-    first_set,
-    invalid,
-    quoted,
-    unsupported,
-)
+from guiderail.parsers.dialects.fields import Neutral, first_set, invalid, quoted, unsupported
 from guiderail.parsers.sampling import Sampling
 
 INT32_MAX = 2**31 - 1

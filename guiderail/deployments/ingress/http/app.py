@@ -45,11 +45,7 @@ from guiderail.parsers.dialects.anthropic.encoder import AnswerMessage, TokenCou
 from guiderail.parsers.dialects.chat.decoder import ChatRequest, decode_chat
 from guiderail.parsers.dialects.chat.encoder import ChatCompletion
 from guiderail.parsers.dialects.client_json import Json
-from guiderail.parsers.dialects.completions import (
-    Completion,
-    CompletionRequest,
-    decode_completion,
-)
+from guiderail.parsers.dialects.completions import Completion, CompletionRequest, decode_completion
 from guiderail.parsers.dialects.encoding import Decoded
 from guiderail.parsers.dialects.fields import invalid, read, read_body
 from guiderail.parsers.dialects.models import ModelCard, ModelList, model_card

@@ -133,10 +133,7 @@ def decode_messages(body: Json) -> Decoded[Conversation]:
         prefill_param=f"messages[{last}]" if prefills else None,
         # An agent merges a refused message into the next, where it would be the newest for good.
         refusable=not request.tools,
-        own_formats={
-            "output_config.format": config.format,
-            "output_format": request.output_format,
-        },
+        own_formats={"output_config.format": config.format, "output_format": request.output_format},
         user=request.metadata.user_id if request.metadata else None,
     )
     hidden = isinstance(request.thinking, ThinkingObject) and request.thinking.display == "omitted"

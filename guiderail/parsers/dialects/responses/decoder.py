@@ -22,11 +22,7 @@ from guiderail.parsers.dialects.responses.encoder import (
     Save,
 )
 from guiderail.parsers.dialects.responses.items import InputItem, as_messages
-from guiderail.parsers.dialects.responses.toolbox import (
-    ResponsesToolChoice,
-    Toolbox,
-    echoed,
-)
+from guiderail.parsers.dialects.responses.toolbox import ResponsesToolChoice, Toolbox, echoed
 from guiderail.parsers.dialects.thinking import ReasoningObject, TurnOptions
 
 UNSUPPORTED: Neutral = {

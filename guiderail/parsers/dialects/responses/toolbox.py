@@ -15,12 +15,7 @@ from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Message, Tool
 from guiderail.parsers.dialects.client_json import Json, json_text
 from guiderail.parsers.dialects.client_tools import RESPONSES_TOOLS
-from guiderail.parsers.dialects.fields import (
-    invalid,
-    quoted,
-    read,
-    required,
-)
+from guiderail.parsers.dialects.fields import invalid, quoted, read, required
 from guiderail.parsers.dialects.parts import ToolChange, label, withdrawal
 from guiderail.parsers.dialects.tools import (
     Name,
