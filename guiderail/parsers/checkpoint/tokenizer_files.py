@@ -110,9 +110,7 @@ class JsonVocabulary(_FileVocabulary):
 
     def __init__(self, path: Path, width: int | None, stop_ids: Sequence[int]) -> None:
         spec = orjson.loads(path.read_bytes())
-        steps = decoder.get("decoders", [decoder]) if (decoder := spec["decoder"]) else []
-        is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
-        if spec["model"].get("type", "BPE") != "BPE" or not is_byte_level:
+        if spec["model"].get("type", "BPE") != "BPE" or not self._is_byte_level(spec["decoder"]):
             raise ValueError("only byte-level BPE tokenizers are supported")
         added = {token["id"]: token for token in spec["added_tokens"]}
         alphabet = _byte_level_alphabet()
@@ -132,6 +130,11 @@ class JsonVocabulary(_FileVocabulary):
         self._tokenizer.encode_special_tokens = True  # which means: as the text that they spell
         self._words_stay_apart = not re.search(rb"[A-Za-z] ", b"\0".join(tokens.values()))
         super().__init__(tokens, controls, special_ids, width, stop_ids)
+
+    @staticmethod
+    def _is_byte_level(decoder: dict[str, Any] | None) -> bool:
+        steps = decoder.get("decoders", [decoder]) if decoder else []
+        return any(step["type"] == "ByteLevel" for step in steps)
 
     def _encode(self, text: str) -> Iterator[list[int]]:
         for piece in _pieces(text, self._words_stay_apart):
