@@ -91,9 +91,12 @@ spec:
           upscale_delay_s: 10
           downscale_delay_s: 300
           look_back_period_s: 12
+          policy:
+            policy_function: guiderail.deployments.pressure:replicas_needed
         max_ongoing_requests: 100000
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 2
+        health_check_timeout_s: 10
         ray_actor_options:
           num_cpus: 1
           label_selector:
@@ -174,6 +177,7 @@ spec:
         max_ongoing_requests: 100000
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 2
+        health_check_timeout_s: 10
         ray_actor_options:
           num_cpus: 1
           label_selector:
@@ -254,6 +258,7 @@ spec:
         max_ongoing_requests: 100000
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 2
+        health_check_timeout_s: 10
         ray_actor_options:
           num_cpus: 1
           label_selector:
@@ -289,6 +294,7 @@ spec:
       - name: Engine
         user_config:
           max_queued: 32
+          stall_timeout_s: 20
         autoscaling_config:
           min_replicas: 1
           max_replicas: 2
@@ -305,6 +311,7 @@ spec:
           request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
+        health_check_timeout_s: 10
         logging_config:
           enable_access_log: false
         ray_actor_options:
@@ -365,6 +372,7 @@ spec:
       - name: Engine
         user_config:
           max_queued: 64
+          stall_timeout_s: 20
         autoscaling_config:
           min_replicas: 1
           max_replicas: 1
@@ -381,6 +389,7 @@ spec:
           request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
+        health_check_timeout_s: 10
         logging_config:
           enable_access_log: false
         ray_actor_options:
@@ -450,6 +459,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '14400'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '536870912'
             - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
@@ -551,6 +562,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '14400'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '536870912'
             - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
@@ -684,6 +697,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '14400'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '536870912'
             - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
@@ -806,6 +821,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '14400'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '536870912'
             - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE

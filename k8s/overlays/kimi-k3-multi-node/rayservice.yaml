@@ -53,6 +53,7 @@ spec:
                 VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
               max_queued: 128
               wake_timeout_s: 3600.0
+              stall_timeout_s: 300.0
           keys_required: true
         autoscaling_config:
           min_replicas: 2
@@ -61,9 +62,12 @@ spec:
           upscale_delay_s: 10
           downscale_delay_s: 300
           look_back_period_s: 12
+          policy:
+            policy_function: guiderail.deployments.pressure:replicas_needed
         max_ongoing_requests: 100000
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 2
+        health_check_timeout_s: 10
         ray_actor_options:
           num_cpus: 1
           label_selector:
@@ -101,6 +105,7 @@ spec:
                 VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
               max_queued: 128
               wake_timeout_s: 3600.0
+              stall_timeout_s: 300.0
           keys_required: true
         autoscaling_config:
           min_replicas: 2
@@ -114,6 +119,7 @@ spec:
         max_ongoing_requests: 100000
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 2
+        health_check_timeout_s: 10
         ray_actor_options:
           num_cpus: 1
           label_selector:
@@ -153,6 +159,7 @@ spec:
                 VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS: '1800'
               max_queued: 128
               wake_timeout_s: 3600.0
+              stall_timeout_s: 300.0
           keys_required: true
         autoscaling_config:
           min_replicas: 1
@@ -164,6 +171,7 @@ spec:
         max_ongoing_requests: 100000
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 2
+        health_check_timeout_s: 10
         ray_actor_options:
           num_cpus: 1
           label_selector:
@@ -208,6 +216,7 @@ spec:
       - name: Engine
         user_config:
           max_queued: 128
+          stall_timeout_s: 300.0
         autoscaling_config:
           min_replicas: 1
           max_replicas: 1
@@ -224,6 +233,7 @@ spec:
           request_routing_stats_period_s: 0.5
         graceful_shutdown_timeout_s: 1800
         health_check_period_s: 1
+        health_check_timeout_s: 10
         logging_config:
           enable_access_log: false
         ray_actor_options:
@@ -323,6 +333,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '14400'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '536870912'
             - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
@@ -424,6 +436,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '14400'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '536870912'
             - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE
@@ -556,6 +570,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '14400'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '2'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '536870912'
             - name: RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE

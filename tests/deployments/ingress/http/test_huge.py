@@ -207,6 +207,10 @@ def preprocessor(monkeypatch):
     return LocalPreprocessor()
 
 
+def untimed(prepared):
+    return msgspec.structs.replace(prepared, compile_s=0.0)
+
+
 @pytest.mark.parametrize("huge", [False, True])
 @pytest.mark.parametrize("name", FOLDERS)
 async def test_a_packed_prompt_has_the_ids_grammar_and_arm_of_the_open_one(
@@ -220,7 +224,8 @@ async def test_a_packed_prompt_has_the_ids_grammar_and_arm_of_the_open_one(
         await preprocessor.start(name, 8192),
     )
 
-    assert await prompts.terms_and_ids("r", name, packed) == (prompt.terms(), whole)
+    terms, prepared = await prompts.terms_and_ids("r", name, packed)
+    assert (terms, untimed(prepared)) == (prompt.terms(), whole)
     assert list(await prompts.token_ids("r", name, packed)) == messages.unpack_ids(whole.prompt)
     assert packed.opening == opening(prompt)
     assert len(jobs) == (2 if huge else 0)
@@ -249,7 +254,7 @@ async def test_a_models_template_defaults_hold_for_prompt_grammar_and_parser(
     (packed,) = bodies.pack(decoded(own), huge).generation.prompts
     terms, prepared = await prompts.terms_and_ids("r", "glm47", packed)
     family = family_of(FOLDERS["glm47"]())
-    assert prepared == prepare(family, decoded(defaults | own).generation.prompts[0])
+    assert untimed(prepared) == prepare(family, decoded(defaults | own).generation.prompts[0])
     assert family.thinks(terms) is bool(own)
     assert bytes(await prompts.token_ids("r", "glm47", packed)) == prepared.prompt
 
