@@ -181,7 +181,7 @@ def test_a_canary_from_its_start_to_a_verdict(cluster, tmp_path):
     assert {name: arm["score"]["conversations"] for name, arm in report["arms"].items()} == drawn
     assert "Winner: next" in (tmp_path / "arms.html").read_text()
     wait_until(lambda: metric(cluster, "guiderail_scores_total", route="assistant") == 50, 40)
-    logs = cluster.state_dir.glob("logs/**/serve/replica_guiderail_Ingress_*.log")
+    logs = cluster.state_dir.glob("logs/ray/serve/replica_guiderail_Ingress_*.log")
     assert len({log.name for log in logs if '"route":"assistant"' in log.read_text()}) == 2
 
 

@@ -50,6 +50,8 @@ _DASHBOARD_PORT = 8265
 _SPARE_CPUS = 64
 """Logical CPUs cost nothing, and a later `apply` cannot add any."""
 _HEALTH_TIMEOUT_S = 120
+_LAST_WRITES_S = 1
+"""Ingresses write usage and records in batches."""
 
 # One node that shares its cores with the engines: no idle workers, and slower housekeeping.
 _QUIET_NODE = {
@@ -144,9 +146,11 @@ def _run(config: Config, config_path: Path, site: Site, state: Path) -> None:
         cluster.save()
         _deploy(cluster, serve_config(config, site), node)
         say(_welcome(cluster, config, state))
-        while True:
-            node.check()
-            time.sleep(1)
+        with suppress(KeyboardInterrupt):
+            while True:
+                node.check()
+                time.sleep(1)
+        time.sleep(_LAST_WRITES_S)
 
 
 def _cpus_at_full_scale(config: Config, device: Device) -> int:
