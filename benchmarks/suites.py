@@ -58,7 +58,7 @@ class Suites:
 
     def smollm2(self) -> Results:
         with self._pair("smollm2", {"source": SMOLLM2}) as pair:
-            yield from chat.plain_chat(pair, least=0.95, slowest_start=None)
+            yield from chat.plain_chat(pair, least=0.97, slowest_start=None)
             yield tools.grammar_cost(pair, [THERMOSTAT])
 
     def tiny_glm(self) -> Results:
