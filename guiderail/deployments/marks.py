@@ -6,17 +6,18 @@ prompts share says how much they have in common. A collision costs a prefill, ne
 
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 BLOCK_TOKENS = 128
 _BLOCK_BYTES = BLOCK_TOKENS * array("I").itemsize
 CHECKSUM_BITS = 32
 
 
-def marks_of(packed_ids: bytes, salt: str | None) -> list[int]:
-    """One for each whole block."""
-    ids, checksum, marks = memoryview(packed_ids), zlib.crc32((salt or "").encode()), []
-    for blocks in range(1, len(ids) // _BLOCK_BYTES + 1):
+def marks_of(packed_ids: bytes, salt: str | None, known: Sequence[int] = ()) -> list[int]:
+    """One for each whole block. `known` are those of an opening of the same ids."""
+    ids, marks = memoryview(packed_ids), list(known)
+    checksum = marks[-1] % (1 << CHECKSUM_BITS) if marks else zlib.crc32((salt or "").encode())
+    for blocks in range(len(marks) + 1, len(ids) // _BLOCK_BYTES + 1):
         checksum = zlib.crc32(ids[(blocks - 1) * _BLOCK_BYTES : blocks * _BLOCK_BYTES], checksum)
         marks.append(blocks << CHECKSUM_BITS | checksum)
     return marks

@@ -140,7 +140,8 @@ class Stay:
     def __init__(self, residents: Residents, request: EngineRequest) -> None:
         self._residents, self._request = residents, request
         self._written = list(request.generated)
-        self._visit = residents.arrive(request.conversation_mark, self._marks(), time.monotonic())
+        self._marks: list[int] = []
+        self._visit = residents.arrive(request.conversation_mark, self._mark(), time.monotonic())
 
     def wrote(self, delta: Delta) -> None:
         if delta.token_ids and self._visit.first_token_at is None:
@@ -151,11 +152,12 @@ class Stay:
         self._written += delta.token_ids
 
     def end(self) -> None:
-        self._residents.leave(self._visit, self._marks(), time.monotonic())
+        self._residents.leave(self._visit, self._mark(), time.monotonic())
 
-    def _marks(self) -> list[int]:
+    def _mark(self) -> list[int]:
         ids = self._request.prepared.prompt + pack_ids(self._written)
-        return marks_of(ids, self._request.sampling.cache_salt)
+        self._marks = marks_of(ids, self._request.sampling.cache_salt, self._marks)
+        return self._marks
 
 
 def _tokens_in(prompts: list[list[int]]) -> int:

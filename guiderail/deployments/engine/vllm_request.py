@@ -1,11 +1,12 @@
 """One request in vLLM's terms, and its output in ours."""
 
 import asyncio
-from array import array
+from functools import cache
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -16,7 +17,7 @@ from guiderail.deployments.engine.sampling_rules import outside_vocabulary
 from guiderail.deployments.messages import EngineRequest, TokenLogprobs
 from guiderail.errors import RequestError
 
-_BYTES_AT_ONCE = 256 << 10
+_IDS_AT_ONCE = 64 << 10
 # JSON has no infinity, which is the logprob of a token that a grammar masks.
 _LEAST_LOGPROB = -9999.0
 
@@ -52,15 +53,15 @@ def sampling_params(request: EngineRequest, keywords: dict[str, Any]) -> Samplin
 
 async def engine_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
     """The prompt with its image slots expanded, and then what was generated before a resume."""
-    packed = request.prepared.prompt
-    if not packed:
+    packed = np.frombuffer(request.prepared.prompt, np.uint32)
+    if not packed.size:
         raise RequestError("The prompt is empty.", param="prompt")
     vocab_size = llm.model_config.get_vocab_size()
-    largest = int(np.frombuffer(packed, np.uint32).max())
+    largest = int(packed.max())
     for token_id in (largest, max(request.generated, default=0), min(request.generated, default=0)):
         if not 0 <= token_id < vocab_size:
             raise outside_vocabulary(token_id, vocab_size, "prompt")
-    token_ids = await _unpacked(packed)
+    token_ids = await _unpacked(packed, vocab_size)
     prompt: dict[str, Any]
     if request.prepared.images:
         prompt = await with_images(llm, token_ids, request.prepared.images)
@@ -95,11 +96,17 @@ def _logprobs(token_ids: Any, reported: Any, alternatives: int) -> list[TokenLog
     return result
 
 
-async def _unpacked(packed: bytes) -> list[int]:
+async def _unpacked(packed: NDArray[np.uint32], vocab_size: int) -> list[int]:
     """In slices, since a thread would hold the interpreter's lock for as long as the loop."""
     token_ids: list[int] = []
-    for start in range(0, len(packed), _BYTES_AT_ONCE):
+    for start in range(0, len(packed), _IDS_AT_ONCE):
         if start:
             await asyncio.sleep(0)
-        token_ids += array("I", packed[start : start + _BYTES_AT_ONCE]).tolist()
+        token_ids += _every_id(vocab_size).take(packed[start : start + _IDS_AT_ONCE]).tolist()
     return token_ids
+
+
+@cache
+def _every_id(vocab_size: int) -> NDArray[np.object_]:
+    """Prompts share these objects. Making and freeing its own was a turn's largest cost here."""
+    return np.arange(vocab_size).astype(object)

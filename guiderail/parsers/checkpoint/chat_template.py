@@ -70,7 +70,7 @@ class ChatTemplate:
         self._vocabulary = checkpoint.vocabulary
         # Digits pass unchanged through filters such as `upper` and `tojson`.
         self._secret = f"~{secrets.randbits(128)}~"
-        self._stand_in = re.compile(rf"{self._secret}(\d+)~")
+        self._stand_in = re.compile(rf"{self._secret}(\d+){self._secret}")
         source = checkpoint.chat_template()
         named = checkpoint.named_tokens()
         self._named_tokens = {key: self.markup(token) for key, token in named.items()}
@@ -102,7 +102,7 @@ class ChatTemplate:
         """Our own text, with its markers made to count as the template's."""
         controls = self._vocabulary.controls
         return self._vocabulary.marker_pattern.sub(
-            lambda marker: f"{self._secret}{controls[marker[0]]}~", text
+            lambda marker: f"{self._secret}{controls[marker[0]]}{self._secret}", text
         )
 
     def thinks(self, conversation: Conversation) -> bool:
@@ -179,7 +179,7 @@ class ChatTemplate:
         return self.packed(rendered).tolist()
 
     def packed(self, rendered: str) -> "array[int]":
-        return self._vocabulary.encode_split(self._stand_in.split(rendered), int)
+        return self._vocabulary.encode_split(rendered.split(self._secret), int)
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         try:

@@ -58,6 +58,9 @@ def with_tools_loaded(
 
     Also gives the names of the tools that are withdrawn at the end.
     """
+    kinds = {type(part) for message in messages for part in message.content}
+    if ToolChange not in kinds and not any(message.tools for message in messages):
+        return list(messages), set()
     known = {tool.name: tool for tool in tools}
     shown = {tool.declaration for tool in tools if not tool.deferred}
     withdrawn: set[str] = set()
