@@ -17,7 +17,7 @@ from benchmarks.load import Body, Endpoint, chat, run
 STREAMS = 128
 _TOKENS = 300
 _SHORT_REQUESTS = 1000
-_TURNS = 40
+_TURNS = 16
 _MESSAGES = 300
 _IDLE_S = 8
 # Ray's agent takes in a process's metrics up to two seconds late.
@@ -93,28 +93,28 @@ class Conversation:
     def __init__(self, tools: list[Body]) -> None:
         self._random, self._tools = random.Random(0), tools
         self._messages: list[Body] = [{"role": "user", "content": self._text(200)}]
-        while len(self._messages) < _MESSAGES:
-            self._grow(640)
+        while len(self._messages) < _MESSAGES - _TURNS:
+            self._messages += self._exchange(len(self._messages))
         self.tokens = 0
+        """In the middle of a run."""
 
-    def turns(self, to: Endpoint, count: int = _TURNS) -> int:
-        """Each has a new last call and result, so the conversation keeps its length."""
-        bodies = []
-        for _ in range(count):
-            del self._messages[-2:]
-            self._grow(640)
-            body = chat(max_tokens=1, tools=self._tools)
-            bodies.append(body | {"messages": list(self._messages)})
-        self.tokens = run(to, bodies)[0][-1].usage["prompt_tokens"]
-        return count
+    def turns(self, to: Endpoint, runs: int = 1) -> int:
+        """Each turn adds a new call and its result. Each run goes on from the same history."""
+        for _ in range(runs):
+            bodies, messages = [], self._messages
+            for _ in range(_TURNS):
+                messages = messages + self._exchange(len(messages))
+                bodies.append(chat(max_tokens=1, tools=self._tools) | {"messages": messages})
+            self.tokens = run(to, bodies)[0][_TURNS // 2].usage["prompt_tokens"]
+        return runs * _TURNS
 
-    def _grow(self, words: int) -> None:
-        call_id, name = f"call_{len(self._messages)}", self._tools[0]["function"]["name"]
+    def _exchange(self, position: int) -> list[Body]:
+        call_id, name = f"call_{position}", self._tools[0]["function"]["name"]
         function = {"name": name, "arguments": json.dumps({"room": self._text(10)})}
         call = {"id": call_id, "type": "function", "function": function}
-        self._messages += [
+        return [
             {"role": "assistant", "content": self._text(50), "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call_id, "content": self._text(words)},
+            {"role": "tool", "tool_call_id": call_id, "content": self._text(640)},
         ]
 
     def _text(self, words: int) -> str:
@@ -171,10 +171,10 @@ def tokens_and_requests(ends: Mapping[str, Endpoint], rounds: int) -> Iterator[R
 def long_turns(ends: Mapping[str, Endpoint], rounds: int, tools: list[Body]) -> Iterator[Row | str]:
     talk = Conversation(tools)
     for to in ends.values():
-        talk.turns(to, 2)
+        talk.turns(to)
     servers, ours = {name: Server(to) for name, to in ends.items()}, next(iter(ends))
     # A turn takes the peers long enough to time in fewer.
-    turns = costs(servers, rounds, lambda to: talk.turns(to, _TURNS if to == ends[ours] else 8))
+    turns = costs(servers, rounds, lambda to: talk.turns(to, 6 if to == ends[ours] else 1))
     work = f"One more turn of {talk.tokens:,} tokens in {_MESSAGES} messages"
     yield from rows(work, "CPU ms", turns, lambda cost: 1e3 * cost.total_s, at_most=0.07)
     yield by_part(work, "CPU ms", 1e3, turns[ours])

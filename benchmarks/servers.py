@@ -44,7 +44,6 @@ parser = FlexibleArgumentParser()
 ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
 ServeSubcommand.cmd(parser.parse_args())
 """
-_PYTHONS_OWN = ("enable_auto_tool_choice", "tool_call_parser", "reasoning_parser")
 
 
 @dataclass(frozen=True)
@@ -88,8 +87,6 @@ def vllm_serve(
         if rust:
             program = _rust_front_end(device)
             environment |= {"VLLM_USE_RUST_FRONTEND": "1", "VLLM_RUST_FRONTEND_PATH": program}
-            # It has names of its own for the parsers, and plain chat needs none.
-            options = {name: one for name, one in options.items() if name not in _PYTHONS_OWN}
         serve = [sys.executable, "-c", _VLLM, "serve", options.pop("model")]
         command = [*serve, *_flags(options)]
         with log.open("wb") as output:
