@@ -67,7 +67,9 @@ class Server:
         time.sleep(_SETTLE_S)
         after, watched_s = self._cpu_s(), time.monotonic() - started
         used = {part: after[part] - before[part] - self.idle[part] * watched_s for part in after}
-        return Cost({part: cpu_s / units for part, cpu_s in used.items()}, seconds / units)
+        # Ray's timers cost less on a busy machine than on an idle one, which is no gain of ours.
+        each = {part: max(0, cpu_s) / units for part, cpu_s in used.items()}
+        return Cost(each, seconds / units)
 
     def _cpu_s(self) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
