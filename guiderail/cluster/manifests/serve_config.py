@@ -145,7 +145,7 @@ def _front_app(config: Config, site: Site) -> Json:
     user_config = settings.model_dump(mode="json", exclude_defaults=True)
     # An ingress holds a request for its whole stream; the others for as long as they compute.
     # docs/performance.md works these out, under "Sizing".
-    targets = {INGRESS: 48, PREPROCESSOR: 2, GRAMMAR_SERVICE: 4}
+    targets = {INGRESS: 200, PREPROCESSOR: 2, GRAMMAR_SERVICE: 4}
     deployments: dict[str, Json] = {
         name: {
             "name": name,

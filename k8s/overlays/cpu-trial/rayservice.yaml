@@ -36,7 +36,7 @@ spec:
         autoscaling_config:
           min_replicas: 1
           max_replicas: 1
-          target_ongoing_requests: 48
+          target_ongoing_requests: 200
           upscale_delay_s: 10
           downscale_delay_s: 300
           look_back_period_s: 12

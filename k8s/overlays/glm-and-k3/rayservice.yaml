@@ -87,7 +87,7 @@ spec:
         autoscaling_config:
           min_replicas: 2
           max_replicas: 8
-          target_ongoing_requests: 48
+          target_ongoing_requests: 200
           upscale_delay_s: 10
           downscale_delay_s: 300
           look_back_period_s: 12
