@@ -48,7 +48,10 @@ def made_up_tools(count):
 
 
 COSTLY = record(
-    title={"type": "string", "maxLength": 300}, body={"type": "string", "maxLength": 2000}
+    **{
+        mark: {"type": "string", "pattern": f"^[a-z {mark}]{{1,12}}$"}
+        for mark in "0123456789ABCDEF"
+    }
 )
 SMALL = record(name={"type": "string"}, age={"type": "integer"})
 TAG = {
