@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.chaos.faults import FAULTS, Fault, Server, is_gone
 from benchmarks.chaos.rounds import Round, play, undisturbed
-from benchmarks.chaos.soak import growth, soak
+from benchmarks.chaos.soak import fill_bounded_stores, growth, soak
 from benchmarks.servers import endpoint, vllm_serve
 from guiderail.deployments.settings import ModelSettings
 from tests.support.checkpoints import tiny_glm
@@ -59,6 +59,7 @@ def on_guiderail(server: Server, faults: list[Fault], soak_s: float) -> Iterator
     """Prints its tables, and yields each broken promise."""
     expected = asyncio.run(undisturbed(server))
     if soak_s:
+        fill_bounded_stores(server)
         soaked = Round(Fault("soak", asyncio.sleep), whole_after_s=0)
         samples = asyncio.run(soak(server, soak_s, soaked))
         lost, changed = len(soaked.lost), len(soaked.changed(expected))

@@ -45,11 +45,15 @@ async def _whole(body: Body, client: Client) -> object:
     return choice["message"]["content"], choice["finish_reason"]
 
 
-async def _unseen_grammar(client: Client) -> object:
+def with_unseen_grammar(tokens: int) -> Body:
     """The same language each time, under a name that no cache holds."""
     rule = f"r{uuid.uuid4().hex}"
     grammar = f'root ::= "Tide: " {rule}\n{rule} ::= [a-z]{{12}}'
-    return await _whole(chat("Go.", structured_outputs={"grammar": grammar}, max_tokens=30), client)
+    return chat("Go.", structured_outputs={"grammar": grammar}, max_tokens=tokens)
+
+
+async def _unseen_grammar(client: Client) -> object:
+    return await _whole(with_unseen_grammar(30), client)
 
 
 def _response(text: str, tokens: int, **fields: object) -> Body:

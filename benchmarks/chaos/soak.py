@@ -8,17 +8,30 @@ from statistics import median
 
 import psutil
 
-from benchmarks.chaos.cases import Case
+from benchmarks.chaos.cases import Case, with_unseen_grammar
 from benchmarks.chaos.client import Client
 from benchmarks.chaos.faults import Server
 from benchmarks.chaos.rounds import Round, answer, cases_for
-from benchmarks.load import session
+from benchmarks.load import chat, run, session
+from guiderail import limits
+from guiderail.grammar_cache.loader import MEMORY_BYTES
 
 MOST_GROWTH, MOST_GROWTH_MB = 0.03, 8
 """Memory is flat if it grows by no more than one of these."""
 _SAMPLES = 100
+# Somewhat less than an unseen grammar takes in an engine.
+_GRAMMAR_BYTES = 260_000
 
 Memory = dict[str, float]
+
+
+def fill_bounded_stores(server: Server) -> None:
+    """The engines' grammars and the requests' records, whose filling would look like a leak."""
+    grammars = len(server.processes()["engine"]) * MEMORY_BYTES // _GRAMMAR_BYTES
+    # Each in a conversation of its own, so that they spread over the engines.
+    spread = (with_unseen_grammar(1) | {"messages": chat()["messages"]} for _ in range(grammars))
+    run(server.to, spread, streams=16)
+    run(server.to, [chat("Hello.", max_tokens=1)] * (limits.KEPT_RECORDS - grammars), streams=64)
 
 
 async def soak(server: Server, seconds: float, result: Round) -> list[Memory]:
