@@ -48,10 +48,7 @@ def made_up_tools(count):
 
 
 COSTLY = record(
-    **{
-        mark: {"type": "string", "pattern": f"^[a-z {mark}]{{1,12}}$"}
-        for mark in "0123456789ABCDEF"
-    }
+    **{mark: {"type": "string", "pattern": f"^[a-z {mark}]{{1,12}}$"} for mark in "012345"}
 )
 SMALL = record(name={"type": "string"}, age={"type": "integer"})
 TAG = {

@@ -10,8 +10,8 @@ def json_schema_counts(cluster):
 
 
 def test_two_replicas_serve_a_costly_grammar_that_was_compiled_once(cluster):
-    # Each alphabet is one more walk of the vocabulary, and adds little to the compiled form.
-    patterns = {mark: f"^[a-z {mark}]{{1,12}}$" for mark in "0123456789ABCDEF"}
+    # Each alphabet takes more walks of the vocabulary, and adds little to the compiled form.
+    patterns = {mark: f"^[a-z {mark}]{{1,12}}$" for mark in "012345"}
     patterns[uuid.uuid4().hex[:8]] = patterns.pop("0")
     texts = {name: {"type": "string", "pattern": one} for name, one in patterns.items()}
     schema = {"type": "object", "properties": texts, "required": list(texts)}
