@@ -1,5 +1,6 @@
 """How an engine gets a compiled grammar: from its own memory, then Redis, then by compiling."""
 
+import ctypes
 import logging
 import threading
 import time
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 MEMORY_BYTES = 512 << 20
 WARM_UP_S = 30.0
+_TRIM_BYTES = 16 << 20
 
 
 class GrammarLoader:
@@ -42,6 +44,7 @@ class GrammarLoader:
         self._tally = Tally(self._store)
         self._lock = threading.Lock()
         self._held: LRUCache[str, CompiledGrammar] = LRUCache(MEMORY_BYTES, _size_of)
+        self._untrimmed_bytes = 0
         self._under_way: dict[str, Future[CompiledGrammar]] = {}
 
     def get(self, constraint: Constraint, *, quick: bool = False) -> "CompiledGrammar":
@@ -124,9 +127,17 @@ class GrammarLoader:
         return None
 
     def _hold(self, key: str, grammar: "CompiledGrammar") -> None:
-        if _size_of(grammar) <= MEMORY_BYTES:
-            with self._lock:
-                self._held[key] = grammar
+        if (size := _size_of(grammar)) > MEMORY_BYTES:
+            return
+        with self._lock:
+            unevicted = self._held.currsize + size
+            self._held[key] = grammar
+            self._untrimmed_bytes += int(unevicted - self._held.currsize)
+            if self._untrimmed_bytes < _TRIM_BYTES:
+                return
+            self._untrimmed_bytes = 0
+        # glibc keeps what is freed for the thread that took it, and any thread may compile.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _size_of(grammar: "CompiledGrammar") -> int:
