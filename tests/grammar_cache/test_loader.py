@@ -1,4 +1,6 @@
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -60,6 +62,22 @@ def test_memory_is_bounded_and_keeps_what_was_used_last(redis, store, new_loader
     for constraint in constraints:
         engine.get(constraint)
     assert held_by(engine, [constraints[-1], constraints[0]], store) == [True, False]
+
+
+def test_memory_goes_back_to_the_system_only_after_evictions(new_loader, monkeypatch):
+    libc = Mock(wraps=ctypes.CDLL(None))
+    monkeypatch.setattr(loader_module, "ctypes", Mock(CDLL=lambda _: libc))
+    monkeypatch.setattr(loader_module, "_TRIM_BYTES", 50_000)
+
+    def trims_within(memory_bytes):
+        monkeypatch.setattr(loader_module, "MEMORY_BYTES", memory_bytes)
+        engine = new_loader(None)
+        for _ in range(20):
+            engine.get(cheap())
+        return libc.malloc_trim.call_count
+
+    assert trims_within(1 << 30) == 0
+    assert 0 < trims_within(100_000) < 20
 
 
 def test_a_new_engine_takes_in_the_most_used_and_one_use_counts(redis, store, new_loader):
