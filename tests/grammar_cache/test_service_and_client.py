@@ -184,42 +184,46 @@ async def test_many_limits_on_strings_and_a_clients_own_grammar_wait_for_a_verdi
     assert not any(family("smollm2").constraint(turn, "full").is_cheap(30) for turn in turns)
 
 
-async def test_a_refused_tool_grammar_falls_back_to_the_native_form(handle, config):
-    config["grammars"] = {"compile_timeout_s": 0.2}
+async def prepared_in_a_hurry(handle, config, turn, fallback):
+    """Only `fallback` gets time to compile, so that no verdict hangs on the machine's speed."""
+    digest = family("smollm2").vocabulary.table.digest
+    await handle.service._cache.ensure(digest, fallback)
+    config["grammars"] = {"compile_timeout_s": 0.001}
     await handle.service.reconfigure(config)
     preprocessor = Preprocessor(handle)
     await preprocessor.reconfigure(config)
+    request = messages.encode(messages.PrepareRequest("request", "small", turn))
+    return messages.prepare_replies.decode(await preprocessor.prepare(request))
+
+
+async def test_a_refused_tool_grammar_falls_back_to_the_native_form(handle, config):
     counted = {f"p{n}": {"type": "string", "pattern": f"^[^{n}]{{1,30}}$"} for n in range(4)}
     turn = chat(tool({"properties": counted}, strict=True))
+    names = family("smollm2").constraint(turn, "names")
 
-    request = messages.encode(messages.PrepareRequest("request", "small", turn))
-    prepared = messages.prepare_replies.decode(await preprocessor.prepare(request))
+    prepared = await prepared_in_a_hurry(handle, config, turn, names)
 
     assert (await handle.service.stats())["full_assistant_ebnf"]["refusals"] == 1
-    assert prepared.constraint == family("smollm2").constraint(turn, "names")
+    assert prepared.constraint == names
 
 
 @pytest.mark.parametrize(
-    ("odd", "timeout_s", "unenforced"),
-    [("start: /(?=a)b/", 30, ["odd"]), ("start: /[^a]{1,200}[^b]{1,200}/", 0.2, ["plain", "odd"])],
+    ("odd", "unenforced"),
+    [("start: /(?=a)b/", ["odd"]), ("start: /[^a]{1,100}[^b]{1,100}/", ["plain", "odd"])],
     ids=["inexpressible", "too costly"],
 )
 async def test_a_lark_grammar_that_cannot_be_enforced_is_named_and_fails_no_request(
-    handle, config, odd, timeout_s, unenforced
+    handle, config, odd, unenforced
 ):
-    config["grammars"] = {"compile_timeout_s": timeout_s}
-    await handle.service.reconfigure(config)
-    preprocessor = Preprocessor(handle)
-    await preprocessor.reconfigure(config)
     form = {"type": "grammar", "syntax": "lark"}
     tools = [
         custom_tool({"name": name, "format": form | {"definition": definition}}, "tools")
         for name, definition in {"plain": 'start: "zebra"', "odd": odd}.items()
     ]
+    served = [replace(t, input_grammar=None) if t.name in unenforced else t for t in tools]
+    fallback = family("smollm2").constraint(chat(*served), "full")
 
-    request = messages.encode(messages.PrepareRequest("request", "small", chat(*tools)))
-    prepared = messages.prepare_replies.decode(await preprocessor.prepare(request))
+    prepared = await prepared_in_a_hurry(handle, config, chat(*tools), fallback)
 
     assert prepared.left_out == tuple(f"grammar:{name}" for name in unenforced)
-    served = [replace(t, input_grammar=None) if t.name in unenforced else t for t in tools]
-    assert prepared.constraint == family("smollm2").constraint(chat(*served), "full")
+    assert prepared.constraint == fallback

@@ -12,7 +12,7 @@ from lark import Lark, LarkError, Token, Tree
 
 from guiderail.parsers.ebnf import EMPTY, Rules
 from guiderail.parsers.schema.characters import Characters
-from guiderail.parsers.schema.patterns import Spelling, characters_of, parse_regex
+from guiderail.parsers.schema.patterns import Spelling, characters_of, parse_regex, repeated
 
 MAX_CHARACTERS = 100_000
 MAX_POSITIONS = 20_000
@@ -213,12 +213,7 @@ class _Writer:
         body = self._pattern(inner, flags, False, False)
         copies = (least + 1 if least > 1 else 1) if unbounded else most
         self._count((self._positions - before) * max(copies - 1, 0))
-        if not body or not most:
-            return ""
-        if not unbounded:
-            return f"({body}){{{least},{most}}}"
-        # xgrammar's `{n,}` can admit too much.
-        return f"({body}){{{least}}}({body})*" if least > 1 else f"({body}){'*+'[least]}"
+        return repeated(body, least, None if unbounded else most) if body and most else ""
 
     def _character(self, operator: Any, argument: Any, flags: int) -> str:
         characters = characters_of(operator, argument, flags)

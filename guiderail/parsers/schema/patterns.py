@@ -20,6 +20,7 @@ SHORT_STRING = 32
 """The longest length that is counted, and so the most that one string may cost."""
 
 _MAX_PATTERN = 1000
+_MAX_COUNT = 128
 _NARROW_COUNTS = 4
 _UNBOUNDED = _parser.MAXREPEAT
 _DIGITS = Characters.of(string.digits)
@@ -166,6 +167,19 @@ def characters_of(operator: Any, argument: Any, flags: int = 0) -> Characters:
     raise _InexpressibleError
 
 
+def repeated(body: str, least: int, most: int | None) -> str:
+    """In xgrammar, `{n,}` can admit too much, and a count above 128 fails to compile."""
+    if most is None and least <= 1:
+        return f"({body}){'*+'[least]}"
+    if most is None:
+        return f"{repeated(body, least, least)}({body})*"
+    if most <= _MAX_COUNT:
+        return f"({body}){{{least},{most}}}"
+    rest = repeated(body, max(least - _MAX_COUNT, 0), most - _MAX_COUNT)
+    many = f"({body}){{{_MAX_COUNT}}}{rest}"
+    return many if least >= _MAX_COUNT else f"({repeated(body, least, _MAX_COUNT - 1)}|{many})"
+
+
 class _Writer:
     def __init__(self, spell: Spelling, budget: int) -> None:
         self._spell = spell
@@ -181,14 +195,12 @@ class _Writer:
         affordable = min(_NARROW_COUNTS * self._budget, int(self._budget / body.cost))
         is_exact = body.is_exact
         if most <= max(affordable, 1):
-            text = f"({body.text}){{{least},{most}}}"
+            text = repeated(body.text, least, most)
             copies, longest = most, body.longest * most if most else 0
         else:
             is_exact = is_exact and most == _UNBOUNDED and least <= max(affordable, 1)
-            # xgrammar's `{n,}` can admit too much.
             least = least if least <= affordable else 1
-            text = f"({body.text}){{{least}}}({body.text})*" if least > 1 else f"({body.text})"
-            text += {0: "*", 1: "+"}.get(least, "")
+            text = repeated(body.text, least, None)
             copies, longest = least + 1, math.inf
         return Expression(text, body.cost * copies, longest, body.open_start, is_exact)
 

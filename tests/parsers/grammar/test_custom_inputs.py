@@ -47,8 +47,10 @@ def bound(definition, syntax="lark"):
         ("lark", r"start: /[^x]y/i /a.b/s", ["aYa\nb"], ["Xya-b", "ayA-b"]),
         ("regex", r"^[a-z]+: .*(\n|)$", ["to: anyone <|", "a: \n"], ["to anyone", "a: b\nc"]),
         ("regex", r"(?i)(ab){2,}", ["abAB", "ababab"], ["ab", "ababa"]),
+        ("lark", "start: /a{2,300}/", ["a" * n for n in (2, 128, 256, 300)], ["a", "a" * 301]),
+        ("regex", "a{130}b{129,}", ["a" * 130 + "b" * 129], ["a" * 129 + "b" * 130, "a" * 130]),
     ],
-    ids=["patch", "sum", "counts", "flags", "prose", "at least"],
+    ids=["patch", "sum", "counts", "flags", "prose", "at least", "up to many", "many"],
 )
 def test_only_a_fitting_input_passes(model, syntax, definition, fitting, masked):
     grammar = Grammar(model, chat(bound(definition, syntax)))
