@@ -13,6 +13,7 @@ from guiderail.cluster.errors import SettingError
 from guiderail.deployments.ingress.contract import Pipeline
 from guiderail.deployments.ingress.http import app, bodies, stored_responses
 from guiderail.deployments.ingress.http.response_store import ResponseStore
+from guiderail.deployments.messages import EngineRequest
 from guiderail.deployments.settings import Device, FrontSettings
 from guiderail.parsers.dialects.anthropic import decoder as anthropic
 from guiderail.parsers.dialects.chat import decoder as chat
@@ -40,6 +41,13 @@ def check_on_cluster(dashboard: Dashboard, config: Config) -> Device:
     for key, message, _ in filter(lambda finding: finding.is_error, review.findings):
         raise SettingError(key, message)
     return review.device
+
+
+async def engine_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
+    from guiderail.deployments.engine.vllm_request import packed_input  # It imports vLLM.
+
+    prompt = await packed_input(llm, request)
+    return prompt | {"prompt_token_ids": list(prompt["prompt_token_ids"])}
 
 
 # Nothing is sealed any more, so `seal` and `seals` have nothing to choose.

@@ -4,22 +4,27 @@ A mark is a count of blocks above a checksum of the ids so far, so the greatest 
 prompts share says how much they have in common. A collision costs a prefill, never an answer.
 """
 
+import hashlib
 import zlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+
+import numpy as np
 
 BLOCK_TOKENS = 128
-_BLOCK_BYTES = BLOCK_TOKENS * array("I").itemsize
 CHECKSUM_BITS = 32
 
 
-def marks_of(packed_ids: bytes, salt: str | None, known: Sequence[int] = ()) -> list[int]:
-    """One for each whole block. `known` are those of an opening of the same ids."""
-    ids, marks = memoryview(packed_ids), list(known)
-    checksum = marks[-1] % (1 << CHECKSUM_BITS) if marks else zlib.crc32((salt or "").encode())
-    for blocks in range(len(marks) + 1, len(ids) // _BLOCK_BYTES + 1):
-        checksum = zlib.crc32(ids[(blocks - 1) * _BLOCK_BYTES : blocks * _BLOCK_BYTES], checksum)
-        marks.append(blocks << CHECKSUM_BITS | checksum)
+def marks_of(packed_ids: bytes, salt: str | None) -> list[int]:
+    """One for each whole block. The checksum weighs each id by its place and by the salt."""
+    ids = np.frombuffer(packed_ids, np.uint32)
+    if not (count := len(ids) // BLOCK_TOKENS):
+        return []
+    drawn = hashlib.shake_128((salt or "").encode()).digest(BLOCK_TOKENS * ids.itemsize)
+    weights, blocks = np.frombuffer(drawn, np.uint32) | 1, np.arange(1, count + 1, dtype=np.uint32)
+    sums = np.einsum("bt,t->b", ids[: count * BLOCK_TOKENS].reshape(count, -1), weights)
+    checksums = np.cumsum(sums * (2 * blocks + 1), dtype=np.uint32) + weights[0]
+    marks: list[int] = (blocks.astype(np.uint64) << CHECKSUM_BITS | checksums).tolist()
     return marks
 
 

@@ -1,6 +1,7 @@
 """A preprocessor remembers the ids of a history's pieces, and reads a template by a short cut."""
 
 import random
+import sys
 
 import pytest
 from cachetools import LRUCache
@@ -46,5 +47,8 @@ def test_each_turns_ids_are_those_of_a_fresh_tokenization(files, monkeypatch):
         messages = edited(messages, dice)
         conversation = conversation_of({"messages": messages})
         fresh.vocabulary._segments.clear()
-        assert warm.prompt(conversation) == fresh.prompt(conversation)
+        monkeypatch.setattr(chat_template, "_PAGE_CHARACTERS", sys.maxsize // 2)
+        whole = fresh.prompt(conversation)
+        monkeypatch.setattr(chat_template, "_PAGE_CHARACTERS", dice.choice([1, 60, 200]))
+        assert warm.prompt(conversation) == whole
     assert warm.vocabulary._segments.currsize > 10_000

@@ -17,6 +17,7 @@ from guiderail.deployments.catalog import read_family
 from guiderail.deployments.claims import Claim, has_place
 from guiderail.deployments.engine.config.vllm_arguments import max_running
 from guiderail.deployments.engine.leases import LeaseReader, has_lapsed
+from guiderail.deployments.engine.packed_prompts import send_prompts_packed
 from guiderail.deployments.engine.residents import Residents, Stay
 from guiderail.deployments.engine.sampling_rules import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
@@ -26,7 +27,7 @@ from guiderail.deployments.engine.thinking_budget import BudgetKeeper
 from guiderail.deployments.engine.ticker import Ticker
 from guiderail.deployments.engine.turn_facts import keep_sources, turn_facts
 from guiderail.deployments.engine.vllm_request import (
-    engine_input,
+    packed_input,
     prompt_logprobs,
     sampling_params,
     token_logprobs,
@@ -92,6 +93,7 @@ class EngineReplica:
             warm_keys=warm_keys,
             stat_loggers=[*stat_loggers, lambda *_: counts],
         )
+        send_prompts_packed(self._llm)
         if self._llm.vllm_config.kv_transfer_config:
             keep_sources(self._llm.output_processor)
         self._started_at = time.time()
@@ -141,7 +143,7 @@ class EngineReplica:
                     yield keeper.close_reasoning(limit)
                     request, keeper = replace(request, generated=tuple(keeper.generated)), None
                     engine_id += "-answer"
-                    prompt = await engine_input(self._llm, request)
+                    prompt = await packed_input(self._llm, request)
                     collector = await self._start(request, prompt, limit, engine_id)
                 if collector is None:
                     last: EngineReply = Delta(
@@ -154,7 +156,7 @@ class EngineReplica:
                     # It has had its wait in the queue.
                     request, output = replace(request, lease=None, resumed=True), None
                     engine_id += "-alone"
-                    prompt = await engine_input(self._llm, request)
+                    prompt = await packed_input(self._llm, request)
                     collector = await self._start(request, prompt, limit, engine_id)
                 last = self._reply(output, request, cacheable)
                 if keeper and isinstance(last, Delta):
@@ -240,7 +242,7 @@ class EngineReplica:
         """Also returns the prompt in vLLM's form."""
         self._rules.check(request)
         self._check_context(count_ids(request.prepared.prompt))
-        prompt = await engine_input(self._llm, request)
+        prompt = await packed_input(self._llm, request)
         prompt_tokens = len(prompt["prompt_token_ids"]) - len(request.generated)
         self._check_context(prompt_tokens)
         limit = self._rules.turn_limit(request.sampling, self._max_model_len - prompt_tokens)

@@ -140,7 +140,6 @@ class Stay:
     def __init__(self, residents: Residents, request: EngineRequest) -> None:
         self._residents, self._request = residents, request
         self._written = list(request.generated)
-        self._marks: list[int] = []
         self._visit = residents.arrive(request.conversation_mark, self._mark(), time.monotonic())
 
     def wrote(self, delta: Delta) -> None:
@@ -156,8 +155,7 @@ class Stay:
 
     def _mark(self) -> list[int]:
         ids = self._request.prepared.prompt + pack_ids(self._written)
-        self._marks = marks_of(ids, self._request.sampling.cache_salt, self._marks)
-        return self._marks
+        return marks_of(ids, self._request.sampling.cache_salt)
 
 
 def _tokens_in(prompts: list[list[int]]) -> int:

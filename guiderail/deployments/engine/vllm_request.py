@@ -1,12 +1,10 @@
 """One request in vLLM's terms, and its output in ours."""
 
-import asyncio
-from functools import cache
+from array import array
 from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -17,7 +15,6 @@ from guiderail.deployments.engine.sampling_rules import outside_vocabulary
 from guiderail.deployments.messages import EngineRequest, TokenLogprobs
 from guiderail.errors import RequestError
 
-_IDS_AT_ONCE = 64 << 10
 # JSON has no infinity, which is the logprob of a token that a grammar masks.
 _LEAST_LOGPROB = -9999.0
 
@@ -51,7 +48,7 @@ def sampling_params(request: EngineRequest, keywords: dict[str, Any]) -> Samplin
     )
 
 
-async def engine_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
+async def packed_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
     """The prompt with its image slots expanded, and then what was generated before a resume."""
     packed = np.frombuffer(request.prepared.prompt, np.uint32)
     if not packed.size:
@@ -61,12 +58,11 @@ async def engine_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
     for token_id in (largest, max(request.generated, default=0), min(request.generated, default=0)):
         if not 0 <= token_id < vocab_size:
             raise outside_vocabulary(token_id, vocab_size, "prompt")
-    token_ids = await _unpacked(packed, vocab_size)
     prompt: dict[str, Any]
     if request.prepared.images:
-        prompt = await with_images(llm, token_ids, request.prepared.images)
+        prompt = await with_images(llm, packed.tolist(), request.prepared.images)
     else:
-        prompt = tokens_input(token_ids)
+        prompt = tokens_input(array("I", request.prepared.prompt))
     prompt["prompt_token_ids"].extend(request.generated)
     if request.sampling.cache_salt:
         prompt["cache_salt"] = request.sampling.cache_salt
@@ -94,19 +90,3 @@ def _logprobs(token_ids: Any, reported: Any, alternatives: int) -> list[TokenLog
         )
         result.append(TokenLogprobs(max(_LEAST_LOGPROB, entries[token_id].logprob), top))
     return result
-
-
-async def _unpacked(packed: NDArray[np.uint32], vocab_size: int) -> list[int]:
-    """In slices, since a thread would hold the interpreter's lock for as long as the loop."""
-    token_ids: list[int] = []
-    for start in range(0, len(packed), _IDS_AT_ONCE):
-        if start:
-            await asyncio.sleep(0)
-        token_ids += _every_id(vocab_size).take(packed[start : start + _IDS_AT_ONCE]).tolist()
-    return token_ids
-
-
-@cache
-def _every_id(vocab_size: int) -> NDArray[np.object_]:
-    """Prompts share these objects. Making and freeing its own was a turn's largest cost here."""
-    return np.arange(vocab_size).astype(object)

@@ -7,6 +7,10 @@ from importlib.metadata import distributions
 from itertools import islice
 from typing import Any
 
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
 from guiderail.deployments.settings import Device, EngineSettings
 
 
@@ -30,6 +34,16 @@ def uses_v2_runner(vllm_config: Any) -> bool:
 
 def refuses_bias_and_min_p(vllm_config: Any) -> bool:
     return has_v1_runner() and vllm_config.speculative_config is not None
+
+
+def ids_for_core(token_ids: NDArray[np.int32]) -> Any:
+    """0.35 takes an array. For 0.32 this writes the msgpack of a list, at five bytes an id."""
+    if not has_v1_runner():
+        return token_ids
+    items = np.empty(1 + len(token_ids), [("kind", "u1"), ("value", ">u4")])
+    items[0] = 0xDD, len(token_ids)
+    items["kind"][1:], items["value"][1:] = 0xCE, token_ids
+    return msgspec.Raw(items.tobytes())
 
 
 def install_backend(manager: Any, backend: Any) -> None:

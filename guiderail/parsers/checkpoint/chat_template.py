@@ -34,6 +34,7 @@ _HARMLESS: dict[type, set[str]] = {
     dict: {"items", "get"},
     LoopContext: {"index", "index0", "first", "last"},
 }
+_PAGE_CHARACTERS = 16_384
 _GREETING = [{"role": "user", "content": "Hi"}]
 _LATER_TOOLS = "From here on you may also call these tools, in the same way:\n<tools>\n{}\n</tools>"
 
@@ -70,7 +71,7 @@ class ChatTemplate:
         self._vocabulary = checkpoint.vocabulary
         # Digits pass unchanged through filters such as `upper` and `tojson`.
         self._secret = f"~{secrets.randbits(128)}~"
-        self._stand_in = re.compile(rf"{self._secret}(\d+){self._secret}")
+        self._stand_in = re.compile(rf"{self._secret}(\d+)~")
         source = checkpoint.chat_template()
         named = checkpoint.named_tokens()
         self._named_tokens = {key: self.markup(token) for key, token in named.items()}
@@ -102,7 +103,7 @@ class ChatTemplate:
         """Our own text, with its markers made to count as the template's."""
         controls = self._vocabulary.controls
         return self._vocabulary.marker_pattern.sub(
-            lambda marker: f"{self._secret}{controls[marker[0]]}{self._secret}", text
+            lambda marker: f"{self._secret}{controls[marker[0]]}~", text
         )
 
     def thinks(self, conversation: Conversation) -> bool:
@@ -179,7 +180,15 @@ class ChatTemplate:
         return self.packed(rendered).tolist()
 
     def packed(self, rendered: str) -> "array[int]":
-        return self._vocabulary.encode_split(rendered.split(self._secret), int)
+        """Cut at markers into pages, which the conversation's next turn will mostly repeat."""
+        token_ids, start = array("I"), 0
+        while cut := self._stand_in.search(rendered, start + _PAGE_CHARACTERS):
+            token_ids += self._vocabulary.remembered(rendered[start : cut.start()], self._ids_of)
+            start = cut.start()
+        return token_ids + self._ids_of(rendered[start:])
+
+    def _ids_of(self, page: str) -> "array[int]":
+        return self._vocabulary.encode_split(self._stand_in.split(page), int)
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         try:

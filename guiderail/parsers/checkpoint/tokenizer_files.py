@@ -82,20 +82,26 @@ class _FileVocabulary(Vocabulary):
         return token_ids.tolist()
 
     def add_text(self, token_ids: "array[int]", text: str) -> None:
+        token_ids += self.remembered(text, self._encode_counted)
+
+    def remembered(self, text: str, encode: Callable[[str], "array[int]"]) -> "array[int]":
         with self._lock:
             known = self._segments.get(text)
         if known is not None:
-            token_ids += _counted(known[0])
-            return
-        # Requests are mended at the edge, but a program may call this with any string.
-        whole, new = text if text.isascii() else _SURROGATE.sub("\ufffd", text), array("I")
-        for piece in self._encode(whole):
-            new += _counted(array("I", piece))
-        size = sys.getsizeof(text) + sys.getsizeof(new) + _CACHE_ENTRY_OVERHEAD
+            return _counted(known[0])
+        token_ids = encode(text)
+        size = sys.getsizeof(text) + sys.getsizeof(token_ids) + _CACHE_ENTRY_OVERHEAD
         if size <= self._segments.maxsize:
             with self._lock:
-                self._segments[text] = new, size
-        token_ids += new
+                self._segments[text] = token_ids, size
+        return token_ids
+
+    def _encode_counted(self, text: str) -> "array[int]":
+        # Requests are mended at the edge, but a program may call this with any string.
+        whole, token_ids = text if text.isascii() else _SURROGATE.sub("\ufffd", text), array("I")
+        for piece in self._encode(whole):
+            token_ids += _counted(array("I", piece))
+        return token_ids
 
 
 def _byte_level_alphabet() -> dict[int, int]:

@@ -24,6 +24,10 @@ class Vocabulary(ABC):
         """Appends what `encode_text` gives."""
         token_ids.extend(self.encode_text(text))
 
+    def remembered(self, text: str, encode: Callable[[str], "array[int]"]) -> "array[int]":
+        """What `encode` gives for the text, perhaps from an earlier call. Not to be changed."""
+        return encode(text)
+
     def encode_markup(self, text: str) -> list[int]:
         """Turns each spelled marker into its control token. Never for a chat client's text."""
         pieces = self.marker_pattern.split(text)

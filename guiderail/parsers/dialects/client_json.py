@@ -1,20 +1,19 @@
 """A client's JSON text, read into values that every later stage can carry.
 
 What comes out has bounded depth and size, finite numbers, and strings that encode as UTF-8.
-Most steps are short or call back into Python, so a thread that reads a large body keeps handing
-the interpreter to the event loop. One string or one flat list is still read in a single step.
 """
 
 import json
-import math
 import re
 from array import array
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+import msgspec
+
 from guiderail import limits
 from guiderail.errors import RequestError
-from guiderail.parsers.model_json import refuse_constant
 
 Json = dict[str, Any]
 
@@ -31,8 +30,10 @@ _SURROGATE = re.compile(
 
 def parse_json(raw: bytes, param: str | None = None) -> Any:
     _enforce_shape(raw, param)
+    with suppress(ValueError):  # Mending reads slower than decoding, and few bodies need it.
+        return msgspec.json.decode(raw)
     try:
-        return _decoder.decode(mend_escapes(raw.decode("utf-8-sig")))
+        return msgspec.json.decode(mend_escapes(raw.decode("utf-8-sig")))
     except ValueError as error:
         message = f"{param or 'The request body'} is not valid JSON: {error}"
         raise RequestError(message, param=param, code="invalid_json") from None
@@ -81,19 +82,3 @@ def _enforce_shape(raw: bytes, param: str | None) -> None:
         limits.enforce(max(depths), limits.NESTING, "levels of nesting", param)
         limits.enforce(containers, limits.JSON_CONTAINERS, "arrays and objects", param)
         limits.enforce(commas + 1, limits.JSON_VALUES, "JSON values", param)
-
-
-def _finite(literal: str) -> float:
-    number = float(literal)
-    if not math.isfinite(number):
-        raise ValueError(f"{literal[:40]} is too large a number")
-    return number
-
-
-# The two lambdas are the points at which the C scanner lets another thread run.
-_decoder = json.JSONDecoder(
-    parse_float=_finite,
-    parse_constant=refuse_constant,
-    parse_int=lambda literal: int(literal),
-    object_hook=lambda members: members,
-)
