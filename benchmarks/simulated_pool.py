@@ -165,7 +165,7 @@ class _Replica:
         now = turn.first_token_at = self._counted_at = self._pool.now
         self._is_prefilling = False
         self.residents.first_token(turn.visit, turn.tokens - (turn.cached or 0), now)
-        turn.seen_as.own_backlog -= turn.guessed_new
+        turn.seen_as.backlog.own -= turn.guessed_new
         self.prefill_tokens -= turn.guessed_new
         last_step = self._steps + turn.output_tokens - 1
         heapq.heappush(self.decoding, (last_step, next(self._pool.serials), turn))

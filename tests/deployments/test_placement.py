@@ -109,7 +109,7 @@ def test_new_conversations_between_two_reports_spread_out(pool):
     replicas = pool.view.replicas.values()
     for talk in [Talk(20 * K) for _ in range(9)]:
         pick(replicas, Need(pool.now, talk.name, "", prompt=talk.outline)).begin_turn(20 * K)
-    assert [replica.own for replica in replicas] == [3, 3, 3]
+    assert [replica.turns.own for replica in replicas] == [3, 3, 3]
 
 
 def test_a_restarted_ingress_and_a_larger_pool_leave_conversations_where_they_are(pool):

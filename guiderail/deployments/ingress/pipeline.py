@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import msgspec
 from ray import serve
-from ray.serve.metrics import Gauge
 
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.accounts import Accounts, arm_report, moves_report
@@ -30,12 +29,13 @@ from guiderail.deployments.ingress.redis_watch import RedisWatch
 from guiderail.deployments.ingress.routing.arms import conversation_name, order_arms, served_name
 from guiderail.deployments.ingress.routing.pools import Pools, broadcast
 from guiderail.deployments.ingress.routing.turn_state import Course, TurnState
+from guiderail.deployments.ingress.routing.view import ReplicaView
 from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.ingress.streams.turn import Turn
 from guiderail.deployments.ingress.tenants.ray_copies import RayCopies
 from guiderail.deployments.ingress.tenants.rights import check_pin, claim_of, salted
 from guiderail.deployments.ingress.tenants.tenancy import Tenancy, Ticket
-from guiderail.deployments.ingress.troubles import publish_troubles, silent, stalled
+from guiderail.deployments.ingress.troubles import pools_with, publish_troubles
 from guiderail.deployments.messages import EngineLoad, Holdings
 from guiderail.deployments.preprocessor.preparation import check_token_ids
 from guiderail.deployments.settings import (
@@ -162,6 +162,7 @@ class ClusterPipeline:
     def troubles(self) -> Troubles:
         now, models = time.monotonic(), self.settings.models
         pools = {name: self._pools.view(name) for name in _pool_names(self.settings)}
+        decoders = {name: pools[name] for name in models}
         found = Troubles(
             missing_prefill_pools=[
                 name
@@ -171,8 +172,8 @@ class ClusterPipeline:
             ],
             missing_deployments=self._census.missing(),
             # A prefiller's steps are long, and decoders do the work of one that stalls.
-            stalled_models=stalled({name: pools[name] for name in models}, now),
-            silent_models=silent(pools, now),
+            stalled_models=pools_with(ReplicaView.is_stalled, decoders, now),
+            silent_models=pools_with(ReplicaView.is_silent, pools, now),
             redis_is_down=self._redis.is_down,
         )
         return cast(Troubles, {kind: value for kind, value in found.items() if value})
@@ -181,8 +182,7 @@ class ClusterPipeline:
         """In a replica, once it is configured."""
         if self._publisher is None:
             self._census.follow()
-            gauge = Gauge("guiderail_trouble", "1 while /health names it.", tag_keys=("kind",))
-            self._publisher = asyncio.create_task(publish_troubles(self._all_troubles, gauge))
+            self._publisher = asyncio.create_task(publish_troubles(self._all_troubles))
 
     async def status(self) -> dict[str, Any]:
         settings, guards = self.settings, self.accounts.guards

@@ -2,38 +2,31 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+
+from ray.serve.metrics import Gauge
 
 from guiderail.deployments.ingress.contract import Troubles
-from guiderail.deployments.ingress.routing.view import PoolView
+from guiderail.deployments.ingress.routing.view import PoolView, ReplicaView
 
 _PERIOD_S = 1.0
+_KINDS = ("missing_models", *Troubles.__annotations__)
 
 
-KINDS = ("missing_models", *Troubles.__annotations__)
-
-
-def stalled(pools: Mapping[str, PoolView], now: float) -> list[str]:
-    """Those with a replica whose step has lasted so long that it gets no new turn."""
+def pools_with(
+    trouble: Callable[[ReplicaView, float], bool], pools: Mapping[str, PoolView], now: float
+) -> list[str]:
+    """Those in which any replica has it."""
     return [
         name
         for name, pool in pools.items()
-        if any(one.is_stalled and one.is_fresh(now) for one in pool.replicas.values())
+        if any(trouble(replica, now) for replica in pool.replicas.values())
     ]
 
 
-def silent(pools: Mapping[str, PoolView], now: float) -> list[str]:
-    """Those with a replica whose reports have stopped, by its fault or the controller's."""
-    return [
-        name
-        for name, pool in pools.items()
-        if any(one.report and not one.is_fresh(now) for one in pool.replicas.values())
-    ]
-
-
-async def publish_troubles(look: Callable[[], Awaitable[Mapping[str, object]]], gauge: Any) -> None:
+async def publish_troubles(look: Callable[[], Awaitable[Mapping[str, object]]]) -> None:
+    gauge = Gauge("guiderail_trouble", "1 while /health names it.", tag_keys=("kind",))
     while True:
         found = await look()
-        for kind in KINDS:
+        for kind in _KINDS:
             gauge.set(float(kind in found), tags={"kind": kind})
         await asyncio.sleep(_PERIOD_S)

@@ -204,4 +204,4 @@ async def test_under_any_faults_no_lease_is_sent_twice_or_outlasts_its_blocks(se
     await asyncio.sleep(1)
     for view in (view for ingress in world.ingresses for view in ingress.views.values()):
         assert view.preparing == 0
-        assert not any(one.own or one.own_backlog for one in view.replicas.values())
+        assert not any(one.turns.own or one.backlog.own for one in view.replicas.values())

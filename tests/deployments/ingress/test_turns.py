@@ -45,7 +45,7 @@ async def test_under_any_faults_each_turn_ends_and_no_token_is_lost_or_repeated(
         assert seen.error != "engines_lost" or any(len(t.state.losses) > 1 for t in seen.turns)
     await asyncio.sleep(1)
     for view in (view for ingress in world.ingresses for view in ingress.views.values()):
-        assert (view.preparing, sum(replica.own for replica in view.replicas.values())) == (0, 0)
+        assert (view.preparing, sum(one.turns.own for one in view.replicas.values())) == (0, 0)
     assert not any(replica.held for pool in world.pools.values() for replica in pool.all.values())
 
 

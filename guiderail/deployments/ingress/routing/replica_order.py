@@ -35,7 +35,7 @@ def _is_full(replica: ReplicaView, need: Need) -> bool:
 
 FILTERS: dict[str, Callable[[ReplicaView, Need], bool]] = {
     "down": lambda replica, need: not replica.is_up(need.now),
-    "stalled": lambda replica, need: replica.is_stalled and replica.is_fresh(need.now),
+    "stalled": lambda replica, need: replica.is_stalled(need.now),
     "stale": lambda replica, need: not replica.has_files(need.table_digest),
     "spared": lambda replica, need: replica.name == need.spared,
     "full": _is_full,

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -34,31 +34,21 @@ class Outline(NamedTuple):
 
 
 @dataclass
-class ClaimCounts:
-    """A replica's turns by their claim, counted as `ReplicaView` counts them all."""
+class Count:
+    """Of work at a replica: this ingress's as it is now, and the others' as last reported."""
 
-    own: Counter[Claim] = field(default_factory=Counter)
-    most_own: Counter[Claim] = field(default_factory=Counter)
-    others: Counter[Claim] = field(default_factory=Counter)
-    refused: set[Claim] = field(default_factory=set)
-    """Those that the replica has declined since its last report."""
+    own: int = 0
+    others: int = 0
+    _most_own: int = 0
 
-    def begin_turn(self, claim: Claim) -> None:
-        self.own[claim] += 1
-        self.most_own[claim] = max(self.most_own[claim], self.own[claim])
+    def add(self, amount: int) -> None:
+        self.own += amount
+        self._most_own = max(self._most_own, self.own)
 
-    def hear(self, report: EngineLoad) -> None:
-        """A replica of an earlier release tells no claims apart."""
-        reported = dict(report.claims) or {PLAIN: report.running + report.queued}
-        self.others, self.own = Counter(reported) - self.most_own, +self.own
-        self.most_own, self.refused = self.own.copy(), set()
-
-    def owed(self, claim: Claim, places: int) -> int:
-        """How many more of `places` are the claim's."""
-        if claim in self.refused:
-            return 0
-        held = self.own + self.others
-        return max(0, math.ceil(places_owed(claim, held, places)) - held[claim])
+    def hear(self, reported: int) -> None:
+        """Work of ours that ended while the report was on its way must not pass for others'."""
+        self.others = max(0, reported - self._most_own)
+        self._most_own = self.own
 
 
 @dataclass
@@ -68,18 +58,15 @@ class ReplicaView:
     taken_at: float | None = None
     heard_at: float = -math.inf
     shunned_until: float = -math.inf
-    own: int = 0
-    """The turns that this ingress has there now."""
-    most_own: int = 0
-    others: int = 0
-    """The turns of other ingresses, as last reported."""
-    claims: ClaimCounts = field(default_factory=ClaimCounts)
+    turns: Count = field(default_factory=Count)
+    backlog: Count = field(default_factory=Count)
+    """The new tokens of the turns that have no first token yet."""
     holdings: Holdings = field(default_factory=Holdings)
     marks: frozenset[int] = frozenset()
-    own_backlog: int = 0
-    """The new tokens of this ingress's turns that have no first token yet."""
-    _others_backlog: int = 0
-    _most_own_backlog: int = 0
+    _claims: dict[Claim, Count] = field(default_factory=lambda: defaultdict(Count))
+    """The turns by their claim."""
+    _refused: set[Claim] = field(default_factory=set)
+    """The claims that it has declined since its last report."""
     _unreported: list[int] = field(default_factory=lambda: [0, 0])
     """New tokens sent since the last report but one, as the last may have been taken earlier."""
     _expected: dict[int, tuple[int, float]] = field(default_factory=dict)
@@ -87,7 +74,7 @@ class ReplicaView:
 
     @property
     def load(self) -> int:
-        return self.own + self.others
+        return self.turns.own + self.turns.others
 
     @property
     def serving_since(self) -> float | None:
@@ -96,9 +83,13 @@ class ReplicaView:
     def is_up(self, now: float) -> bool:
         return self.serving_since is not None and now >= self.shunned_until
 
-    @property
-    def is_stalled(self) -> bool:
-        return self.report is not None and self.report.is_stalled
+    def is_stalled(self, now: float) -> bool:
+        """Its step has lasted so long that it gets no new turn."""
+        return self.report is not None and self.report.is_stalled and self.is_fresh(now)
+
+    def is_silent(self, now: float) -> bool:
+        """Its reports have stopped, by its fault or the controller's."""
+        return self.report is not None and not self.is_fresh(now)
 
     def is_fresh(self, now: float) -> bool:
         return now - self.heard_at < FRESH_S
@@ -109,19 +100,19 @@ class ReplicaView:
     def room(self, now: float) -> float:
         """Free places. No request is refused on a figure that is missing or old."""
         places = self.report.max_running + self.report.max_queued if self.report else math.inf
-        return max(0, places - (self.load if self.is_fresh(now) else self.own))
+        return max(0, places - (self.load if self.is_fresh(now) else self.turns.own))
 
     def owed(self, claim: Claim) -> int:
         """The places that it gives a claim although it is full of others' turns."""
         report = self.report
-        return self.claims.owed(claim, report.max_running + report.max_queued) if report else 0
+        return self._owed_of(claim, report.max_running + report.max_queued) if report else 0
 
     def would_queue(self, claim: Claim) -> bool:
         """Else it has a place in the batch, or pauses another claim's turn for one."""
         report = self.report
         if report is None or self.load < report.max_running:
             return False
-        return not self.claims.owed(claim, report.max_running)
+        return not self._owed_of(claim, report.max_running)
 
     @property
     def fill(self) -> float:
@@ -132,7 +123,7 @@ class ReplicaView:
     def backlog_s(self, token_s: float, now: float) -> float:
         """Until it has prefilled what came before. It has worked on since its report."""
         worked_s = now - self.heard_at if self.is_fresh(now) else 0
-        return self.own_backlog * token_s + max(0, self._others_backlog * token_s - worked_s)
+        return self.backlog.own * token_s + max(0, self.backlog.others * token_s - worked_s)
 
     def is_home_of(self, prompt: Outline, now: float) -> bool:
         return prompt.conversation in self.marks or bool(self._expected_tokens(prompt, now))
@@ -148,43 +139,55 @@ class ReplicaView:
         self._expected[conversation] = tokens, now + EXPECTED_S
 
     def begin_turn(self, new_tokens: int, claim: Claim = PLAIN) -> None:
-        self.claims.begin_turn(claim)
-        self.own += 1
-        self.most_own = max(self.most_own, self.own)
-        self.own_backlog += new_tokens
-        self._most_own_backlog = max(self._most_own_backlog, self.own_backlog)
+        self.turns.add(1)
+        self._claims[claim].add(1)
+        self.backlog.add(new_tokens)
         self._unreported[-1] += new_tokens
 
     def end_turn(self, claim: Claim = PLAIN) -> None:
-        self.own -= 1
-        self.claims.own[claim] -= 1
+        self.turns.own -= 1
+        self._claims[claim].own -= 1
 
     def shun(self, now: float) -> None:
         self.shunned_until = now + SHUNNED_S
 
     def found_full(self, claim: Claim = PLAIN) -> None:
-        self.claims.refused.add(claim)
-        if self.report:
-            self.others = max(0, self.report.max_running + self.report.max_queued - self.own)
+        self._refused.add(claim)
+        if report := self.report:
+            self.turns.others = max(0, report.max_running + report.max_queued - self.turns.own)
 
     def hear(self, taken_at: float, report: EngineLoad, now: float) -> None:
         if taken_at != self.taken_at:
             self.taken_at, self.report, self.heard_at = taken_at, report, now
             self.shunned_until = -math.inf
-            # Turns of ours that ended while the report was on its way must not pass for others'.
-            self.others = max(0, report.running + report.queued - self.most_own)
-            self.most_own = self.own
-            self.claims.hear(report)
+            self._hear_turns(report)
             self._hear_holdings(report.holdings or Holdings(), now)
+
+    def _hear_turns(self, report: EngineLoad) -> None:
+        """A replica of an earlier release tells no claims apart."""
+        self.turns.hear(turns := report.running + report.queued)
+        reported = dict(report.claims) or {PLAIN: turns}
+        for claim in {*self._claims, *reported}:
+            count = self._claims[claim]
+            count.hear(reported.get(claim, 0))
+            if not (count.own or count.others):
+                del self._claims[claim]
+        self._refused.clear()
 
     def _hear_holdings(self, holdings: Holdings, now: float) -> None:
         if holdings.marks != self.holdings.marks:
             self.marks = unpack_marks(holdings.marks)
         self.holdings = holdings
-        self._others_backlog = max(0, holdings.backlog_tokens - self._most_own_backlog)
-        self._most_own_backlog = self.own_backlog
+        self.backlog.hear(holdings.backlog_tokens)
         self._unreported = [self._unreported[-1], 0]
         self._expected = {mark: one for mark, one in self._expected.items() if now < one[1]}
+
+    def _owed_of(self, claim: Claim, places: int) -> int:
+        """How many more of `places` are the claim's."""
+        if claim in self._refused:
+            return 0
+        held = {one: count.own + count.others for one, count in self._claims.items()}
+        return max(0, math.ceil(places_owed(claim, held, places)) - held.get(claim, 0))
 
     def _expected_tokens(self, prompt: Outline, now: float) -> int:
         tokens, until = self._expected.get(prompt.conversation, (0, now))

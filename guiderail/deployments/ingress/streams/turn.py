@@ -224,7 +224,7 @@ class Turn:
                 self.pools.homes.announce(course.model, step.replica.name, prompt)
 
     def _end_backlog(self, replica: ReplicaView) -> None:
-        replica.own_backlog -= self._backlog
+        replica.backlog.own -= self._backlog
         self._backlog = 0
 
     def _take(self, delta: Delta, emit: Emit) -> None:
