@@ -4,17 +4,12 @@ Each ingress writes its own count, never a change, so a write that is lost or re
 harm. The count of an ingress that has died lapses.
 """
 
-import asyncio
 import itertools
 import math
 import uuid
 from collections import Counter
-from functools import partial
-from typing import Any
 
-from redis.asyncio import Redis
-
-from guiderail.deployments.ingress.spare_redis import SpareRedis
+from guiderail.deployments.ingress.spare_redis import Command, SpareRedis
 from guiderail.deployments.ingress.tenants.over_quota import OverQuota
 
 LEASE_S = 10.0
@@ -58,32 +53,28 @@ class Concurrency:
             raise OverQuota.for_good(tenant, limit, turns)
         if (held := self._held[tenant]) + turns > limit:
             raise OverQuota(tenant, "concurrent", limit)
-        write = partial(self._write, tenant, next(self._serials), held, turns, limit)
+        write = self._write(tenant, turns, limit)
         self._held[tenant] += turns
         try:
-            fits = await self._redis.ask(write)
-        except asyncio.CancelledError:
+            if (fits := await self._redis.ask(write)) is None:
+                fits = not held or held + turns <= math.ceil(limit / ingresses)
+            if not fits:
+                raise OverQuota(tenant, "concurrent", limit)
+        except BaseException:
             self.add(tenant, -turns)
             raise
-        if fits is None:
-            fits = not held or held + turns <= math.ceil(limit / ingresses)
-        if not fits:
-            self.add(tenant, -turns)
-            raise OverQuota(tenant, "concurrent", limit)
 
     def add(self, tenant: str, turns: int) -> None:
         self._held[tenant] += turns
-        self._redis.tell(
-            partial(self._write, tenant, next(self._serials), self._held[tenant], 0, 0)
-        )
+        self._redis.tell(self._write(tenant))
 
     def renew(self) -> None:
         for tenant in +self._held:
             self.add(tenant, 0)
 
-    async def _write(
-        self, tenant: str, serial: int, held: int, asked: int, limit: int, redis: Redis
-    ) -> Any:
+    def _write(self, tenant: str, asked: int = 0, limit: int = 0) -> Command:
+        """Of the turns that are held at this moment, and of those `asked` if they fit."""
+        serial, held = next(self._serials), self._held[tenant]
         values = self._name, serial, held, asked, limit, round(LEASE_S * 1000)
         key = f"guiderail:quota:v1:{tenant}:concurrent"
-        return await redis.eval(_COUNT, 1, key, *map(str, values))
+        return lambda redis: redis.eval(_COUNT, 1, key, *map(str, values))

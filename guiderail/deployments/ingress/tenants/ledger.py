@@ -12,13 +12,13 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from itertools import chain
+from typing import Any, NamedTuple
 
 import msgspec
-from redis.asyncio import Redis
 
 from guiderail.deployments.ingress.spare_redis import SpareRedis
+from guiderail.deployments.ingress.tenants.ray_copies import RayCopies
 from guiderail.errors import RequestError
 
 logger = logging.getLogger("ray.serve")
@@ -61,18 +61,8 @@ class Page(NamedTuple):
 _decoded = msgspec.json.Decoder(Page).decode
 
 
-class Copies(Protocol):
-    """Lasts as long as the cluster. Each method may block, and may raise OSError."""
-
-    def put(self, name: str, page: bytes) -> None: ...
-
-    def read(self) -> dict[str, bytes]: ...
-
-    def delete(self, name: str) -> None: ...
-
-
 class Ledger:
-    def __init__(self, copies: Copies) -> None:
+    def __init__(self, copies: RayCopies) -> None:
         self.redis = SpareRedis("Counting usage", wait_s=1)
         self._copies, self._has_copies = copies, True
         self._name = uuid.uuid4().hex
@@ -118,7 +108,7 @@ class Ledger:
         if not (page := self._page()).version:
             return
         text = msgspec.json.encode(page)
-        if not await self.redis.ask(partial(_write, self._name, text)):
+        if not await self._store(self._name, text):
             self._tidy_at = 0  # It may come back without the pages of ingresses that have ended.
         is_due = is_last or time.monotonic() >= self._copied_at + _BETWEEN_COPIES_S / 2
         if is_due and page.version != self._copied_version:
@@ -137,7 +127,7 @@ class Ledger:
         for name, page in (await self._read_copies() or {}).items():
             if name not in texts or _decoded(texts[name]).version < page.version:
                 texts[name] = msgspec.json.encode(page._replace(written_at=now))
-                if not await self.redis.ask(partial(_write, name, texts[name])):
+                if not await self._store(name, texts[name]):
                     return False
             elif now - page.written_at > _FOLDED_AFTER_S / 7:
                 await self._with_copies(self._copies.delete, name)
@@ -145,8 +135,16 @@ class Ledger:
         if old := {name: texts[name] for name, age in ages.items() if age > _FOLDED_AFTER_S}:
             old[_FOLDED] = texts.get(_FOLDED, b"")
             if len(old) > 1:
-                await self.redis.ask(partial(_fold, old))
+                await self._fold(old)
         return True
+
+    async def _store(self, name: str, text: bytes) -> bool:
+        return bool(await self.redis.ask(lambda redis: redis.eval(_WRITE, 1, KEY, name, text)))
+
+    async def _fold(self, texts: dict[str, bytes]) -> None:
+        whole = Page(0, 0, _sum(_decoded(text) for text in texts.values() if text))
+        arguments: list[Any] = [*chain(*texts.items()), _FOLDED, msgspec.json.encode(whole)]
+        await self.redis.ask(lambda redis: redis.eval(_FOLD, 1, KEY, *arguments))
 
     async def _read_copies(self) -> dict[str, Page] | None:
         if (texts := await self._with_copies(self._copies.read)) is False:
@@ -163,16 +161,6 @@ class Ledger:
             result = False
         self._has_copies = result is not False
         return result
-
-
-async def _write(name: str, text: bytes, redis: Redis) -> Any:
-    return await redis.eval(_WRITE, 1, KEY, name, text)
-
-
-async def _fold(texts: dict[str, bytes], redis: Redis) -> Any:
-    whole = Page(0, 0, _sum(_decoded(text) for text in texts.values() if text))
-    read: list[Any] = [part for pair in texts.items() for part in pair]
-    return await redis.eval(_FOLD, 1, KEY, *read, _FOLDED, msgspec.json.encode(whole))
 
 
 def _add(totals: Totals, tenant: str, model: str, amounts: Mapping[str, int]) -> None:

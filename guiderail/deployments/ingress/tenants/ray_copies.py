@@ -13,6 +13,8 @@ _OPTIONS = {"namespace": None, "timeout": 2}
 
 
 class RayCopies:
+    """They last as long as the cluster. Each method may block, and may raise OSError."""
+
     def put(self, name: str, page: bytes) -> None:
         with _store() as store:
             store.internal_kv_put(_PREFIX + name.encode(), page, overwrite=True, **_OPTIONS)

@@ -13,7 +13,8 @@ from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.ingress.streams.turn import Assignment
 from guiderail.deployments.ingress.tenants.buckets import Bucket
 from guiderail.deployments.ingress.tenants.concurrency import LEASE_S, Concurrency
-from guiderail.deployments.ingress.tenants.ledger import Copies, Ledger
+from guiderail.deployments.ingress.tenants.ledger import Ledger
+from guiderail.deployments.ingress.tenants.ray_copies import RayCopies
 from guiderail.deployments.ingress.tenants.usage import UsageMetrics, amounts_of, usage_report
 from guiderail.deployments.settings import NO_TENANT, Quotas, ServingSettings, redis_url_on_node
 
@@ -39,7 +40,7 @@ class Ticket:
 class Tenancy:
     _settings: ServingSettings
 
-    def __init__(self, copies: Copies, count_ingresses: Callable[[], Awaitable[int]]) -> None:
+    def __init__(self, copies: RayCopies, count_ingresses: Callable[[], Awaitable[int]]) -> None:
         self._count_ingresses = count_ingresses
         self._ingresses = 1
         self._redis = SpareRedis("Keeping quotas", wait_s=0.5)

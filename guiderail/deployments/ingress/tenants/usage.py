@@ -3,6 +3,7 @@
 from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from ray.serve.metrics import Counter, Gauge
@@ -46,16 +47,19 @@ def usage_report(totals: Totals, settings: ServingSettings) -> dict[str, Any]:
 
 class UsageMetrics:
     def __init__(self) -> None:
-        self._requests = Counter(
+        requests = Counter(
             "guiderail_tenant_requests",
             "Requests that were served, or got a 429.",
             tag_keys=("tenant", "model", "outcome"),
         )
-        self._tokens = Counter(
+        tokens = Counter(
             "guiderail_tenant_tokens",
             "Tokens of ended requests.",
             tag_keys=("tenant", "model", "kind"),
         )
+        self._series = {name: (requests, {"outcome": label}) for name, label in _OUTCOMES.items()}
+        """By figure, its counter and the tag that tells it from the others there."""
+        self._series |= {f"{kind}_tokens": (tokens, {"kind": kind}) for kind in _TOKENS}
         self._turns = Gauge("guiderail_tenant_turns", "Turns under way.", tag_keys=("tenant",))
         self.under_way = {NO_TENANT: 0, UNLISTED: 0}
         """Turns, by each label."""
@@ -63,12 +67,9 @@ class UsageMetrics:
 
     def expect(self, settings: ServingSettings) -> None:
         self.under_way = dict.fromkeys(settings.tenants, 0) | self.under_way
-        for tenant in self.under_way:
-            for model in settings.models:
-                for outcome in _OUTCOMES.values():
-                    start_at_zero(self._requests, tenant=tenant, model=model, outcome=outcome)
-                for kind in _TOKENS:
-                    start_at_zero(self._tokens, tenant=tenant, model=model, kind=kind)
+        for tenant, model in product(self.under_way, settings.models):
+            for counter, tag in self._series.values():
+                start_at_zero(counter, tenant=tenant, model=model, **tag)
 
     def label(self, tenant: str) -> str:
         return tenant if tenant in self.under_way else UNLISTED
@@ -82,9 +83,6 @@ class UsageMetrics:
             self._turns.set(turns, tags={"tenant": label})
         while self._unpublished:
             (label, model), amounts = self._unpublished.popitem()
-            tags = {"tenant": label, "model": model}
             for figure, amount in (+amounts).items():
-                if figure in _OUTCOMES:
-                    self._requests.inc(amount, tags=tags | {"outcome": _OUTCOMES[figure]})
-                else:
-                    self._tokens.inc(amount, tags=tags | {"kind": figure.removesuffix("_tokens")})
+                counter, tag = self._series[figure]
+                counter.inc(amount, tags={"tenant": label, "model": model, **tag})

@@ -4,9 +4,11 @@ import asyncio
 import subprocess
 import time
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import msgspec
 import redis as redis_py
+from ray.serve.metrics import Counter
 
 from guiderail.cluster.client.usage import print_usage
 from guiderail.cluster.local.ports import free_ports
@@ -130,6 +132,20 @@ def test_only_the_configs_tenants_have_a_label_of_their_own():
     metrics = UsageMetrics()
     metrics.expect(FrontSettings(models={}, tenants={"a": {}}))
     assert list(map(metrics.label, ("a", "(none)", "b"))) == ["a", "(none)", UNLISTED]
+
+
+def test_each_figure_raises_its_own_series():
+    metrics = UsageMetrics()
+    metrics.add("b", "m", {"requests": 1, "prompt_tokens": 9, "cached_tokens": 0, "over_quota": 2})
+    with patch.object(Counter, "inc", autospec=True) as inc:
+        metrics.publish()
+    raised = [(one.args[0].info["name"], one.args[1], one.kwargs["tags"]) for one in inc.mock_calls]
+    whose = {"tenant": UNLISTED, "model": "m"}
+    assert raised == [
+        ("guiderail_tenant_requests", 1, whose | {"outcome": "served"}),
+        ("guiderail_tenant_tokens", 9, whose | {"kind": "prompt"}),
+        ("guiderail_tenant_requests", 2, whose | {"outcome": "over_quota"}),
+    ]
 
 
 def test_the_private_redis_opens_an_earlier_snapshot_and_survives_a_kill(tmp_path, redis):
