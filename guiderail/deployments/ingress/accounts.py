@@ -49,7 +49,7 @@ class Accounts:
 
     async def configure(self, settings: FrontSettings) -> None:
         await self._trace_to(settings.tracing.otlp_endpoint)
-        self._ledger.use(settings.responses_redis_url_on_node())
+        self._ledger.redis.use(settings.responses_redis_url_on_node())
         await self.guards.configure(settings)
         self.inquiries.settings = settings
         self.revisions |= {name: model.fingerprint() for name, model in settings.models.items()}

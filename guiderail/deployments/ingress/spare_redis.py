@@ -33,14 +33,14 @@ class SpareRedis:
         """`work` says in the log what goes on without it."""
         self._work = work
         self._wait_s = wait_s
-        self._url: str | None = None
+        self.url: str | None = None
         self._redis: Redis | None = None
         self._rests_until = 0.0
         self._writes: set[asyncio.Task[Any]] = set()
 
     def use(self, url: str | None) -> None:
-        if url != self._url:
-            self._url, self._redis = url, redis_client(url) if url else None
+        if url != self.url:
+            self.url, self._redis = url, redis_client(url) if url else None
 
     async def ask(self, command: Command) -> Any:
         """None without Redis, and for some seconds after it has failed."""

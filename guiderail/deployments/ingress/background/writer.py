@@ -119,7 +119,8 @@ class Writer:
     def release(self) -> None:
         """Stores what it has, and leaves the rest to whoever looks next."""
         if self._step == "go":
-            self._take_step("release")
+            self._step = "release"
+            self._urgent.set()
 
     def _hold(self, entry: Entry) -> None:
         """Only the writer that ends the response lets go, so no other ingress has a record."""
@@ -242,9 +243,5 @@ class Writer:
 
     def _end(self, fields: Fields) -> None:
         if self._step != "end":
-            self._ending = fields
-            self._take_step("end")
-
-    def _take_step(self, step: Step) -> None:
-        self._step = step
-        self._urgent.set()
+            self._step, self._ending = "end", fields
+            self._urgent.set()

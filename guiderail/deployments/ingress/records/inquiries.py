@@ -102,7 +102,7 @@ class Inquiries:
         if conversation is None:
             raise _not_found("conversation", session, "session_id")
         await self._ledger.edit(owner, name, edit)
-        return list(conversation.to_score())
+        return conversation.to_score()
 
     async def _soon(self, find: Callable[[], Awaitable[T]]) -> T:
         for pause_s in _PAUSES_S:

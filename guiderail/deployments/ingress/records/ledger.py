@@ -90,18 +90,13 @@ class _Batch:
 
 class Ledger:
     def __init__(self, on_loss: Callable[[int], None]) -> None:
-        self._redis = SpareRedis("Requests are recorded", _WAIT_S)
-        self._has_redis = False
+        self.redis = SpareRedis("Requests are recorded", _WAIT_S)
         self._on_loss = on_loss
         self._waiting: list[Filing] = []
         self._writer: asyncio.Task[None] | None = None
 
-    def use(self, url: str | None) -> None:
-        self._redis.use(url)
-        self._has_redis = url is not None
-
     def file(self, filings: Sequence[Filing]) -> None:
-        if not self._has_redis:
+        if not self.redis.url:
             return
         self._waiting += filings
         if (excess := len(self._waiting) - limits.WAITING_RECORDS) > 0:
@@ -147,9 +142,9 @@ class Ledger:
 
     async def ask(self, command: Command) -> Any:
         """For a command whose reply is never None. Raises RequestError."""
-        if not self._has_redis:
+        if not self.redis.url:
             raise _unavailable("Records are kept in Redis, and the cluster has none: set redis_url")
-        if (reply := await self._redis.ask(command)) is None:
+        if (reply := await self.redis.ask(command)) is None:
             raise _unavailable("Records are kept in Redis, which does not answer")
         return reply
 
@@ -164,7 +159,7 @@ class Ledger:
             for owner, record, _, edit in batch.filings:
                 if edit and record.conversation:
                     batch.edits[owner, record.conversation].append(edit)
-            while self._has_redis:
+            while self.redis.url:
                 try:
                     if await self._commit(batch):
                         break

@@ -7,7 +7,6 @@ the old value and gains the new, so it needs no list of conversations and outliv
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -161,12 +160,12 @@ class Conversation(msgspec.Struct, array_like=True):
                 return
         self.watches.append(msgspec.structs.replace(new))
 
-    def to_score(self) -> Iterator[Place]:
+    def to_score(self) -> list[Place]:
         """On each route its latest arm, and one that it was drawn for before any other."""
         places = [Place(*tally.split(" ")) for tally in self.parts]
         served = [place for place in places if place.placing != "fell_back"]
         served.sort(key=lambda place: place.placing == "weighted")
-        yield from {place.route: place for place in served}.values()
+        return list({place.route: place for place in served}.values())
 
     def count(self, sign: int, changes: Changes) -> None:
         for tally, part in self.parts.items():

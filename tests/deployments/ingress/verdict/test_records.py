@@ -183,7 +183,7 @@ async def test_what_is_kept_is_bounded_for_each_tenant_and_expires(front, redis,
 async def test_records_wait_for_a_redis_that_hangs_and_count_once(front, redis, monkeypatch):
     ingress = front.front.ingresses[0]
     ledger = ingress.pipeline.accounts._ledger
-    monkeypatch.setattr(ledger._redis, "_wait_s", 0.05)
+    monkeypatch.setattr(ledger.redis, "_wait_s", 0.05)
     read = ledger._get
 
     async def read_then_hang(keys):
