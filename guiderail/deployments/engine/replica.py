@@ -17,7 +17,6 @@ from guiderail.deployments.catalog import read_family
 from guiderail.deployments.claims import Claim, has_place
 from guiderail.deployments.engine.config.vllm_arguments import max_running
 from guiderail.deployments.engine.leases import LeaseReader, has_lapsed
-from guiderail.deployments.engine.packed_prompts import send_prompts_packed
 from guiderail.deployments.engine.residents import Residents, Stay
 from guiderail.deployments.engine.sampling_rules import SamplingRules
 from guiderail.deployments.engine.startup import start_vllm
@@ -30,6 +29,7 @@ from guiderail.deployments.engine.vllm_request import (
     packed_input,
     prompt_logprobs,
     sampling_params,
+    send_prompts_packed,
     token_logprobs,
 )
 from guiderail.deployments.engine.vllm_version import is_grammar_failure, refuses_bias_and_min_p
@@ -57,7 +57,7 @@ def rank_of(conversation: str | None, ranks: int) -> int | None:
 
 
 class EngineReplica:
-    """Call `arguments.set_environment` before this module is imported."""
+    """Call `vllm_arguments.set_environment` before this module is imported."""
 
     stalled_after_s = 3.0
     """While one step lasts longer, new turns go elsewhere."""

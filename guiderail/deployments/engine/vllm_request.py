@@ -12,6 +12,7 @@ from guiderail.deployments.claims import CLAIM_ARGUMENT, PLAIN
 from guiderail.deployments.engine.core.grammar_order import GrammarOrder
 from guiderail.deployments.engine.image_slots import with_images
 from guiderail.deployments.engine.sampling_rules import outside_vocabulary
+from guiderail.deployments.engine.vllm_version import ids_for_core
 from guiderail.deployments.messages import EngineRequest, TokenLogprobs
 from guiderail.errors import RequestError
 
@@ -67,6 +68,19 @@ async def packed_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
     if request.sampling.cache_salt:
         prompt["cache_salt"] = request.sampling.cache_salt
     return prompt
+
+
+def send_prompts_packed(llm: Any) -> None:
+    """Carries a prompt's ids through vLLM's front as an array, with no Python object for each."""
+    add = llm.engine_core.add_request_async
+
+    async def add_packed(request: Any) -> None:
+        token_ids = ids_for_core(np.asarray(request.prompt_token_ids, np.int32))
+        await add(msgspec.structs.replace(request, prompt_token_ids=token_ids))
+
+    llm.engine_core.add_request_async = add_packed
+    # `packed_input` has checked them all at once, where this would walk them twice.
+    llm.renderer.validate_token_ids = lambda token_ids: None
 
 
 def token_logprobs(completion: Any, alternatives: int) -> list[TokenLogprobs]:

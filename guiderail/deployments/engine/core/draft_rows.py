@@ -26,8 +26,7 @@ class DraftRow(NamedTuple):
 class DraftRows:
     def __init__(self, drafter: GrammarDrafter) -> None:
         self._drafter = drafter
-        self._allowance = 0
-        self.start_step()
+        self._allowance = _NEW_ROWS_A_STEP
 
     def start_step(self) -> None:
         self._allowance = _NEW_ROWS_A_STEP

@@ -38,10 +38,8 @@ def chosen_algorithm(settings: EngineSettings) -> Registered | None:
     return Registry().find(method)
 
 
-def speculative_config(
-    settings: EngineSettings, device: Device, *, on_v1: bool = False
-) -> dict[str, Any] | None:
-    return speculation(settings, device, on_v1=on_v1).config
+def speculative_config(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
+    return speculation(settings, device).config
 
 
 def speculation(settings: EngineSettings, device: Device, *, on_v1: bool = False) -> Speculation:
