@@ -11,6 +11,7 @@ import yaml
 
 from guiderail.cluster.client.changeover import Changeover
 from guiderail.cluster.commands.render import render_config
+from guiderail.cluster.config.cluster_config import load_config
 from guiderail.cluster.errors import ConfigError
 from guiderail.deployments.engine.config.prefill import pools_of
 from guiderail.deployments.engine.config.vllm_arguments import engine_arguments, set_environment
@@ -67,6 +68,22 @@ def test_what_vllm_cannot_do_is_refused_by_its_key(rendered, model, fault):
     with pytest.raises(ConfigError) as refusal:
         rendered(as_ray_service=True, **model)
     assert fault in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("section", "written"),
+    [
+        ("env", "{NCCL_P2P_DISABLE: 1, VLLM_USE_DEEP_GEMM: true}"),
+        ("node_labels", "{generation: 5, spot: true}"),
+        ("engine", "{enforce_eager: yes, max_num_seqs: ${GUIDERAIL_UNSET:-8}}"),
+        ("engine", "{download_dir: weights}"),
+    ],
+)
+def test_a_section_of_the_prefillers_is_read_as_the_models_is(tmp_path, section, written):
+    path, line = tmp_path / "config.yaml", f"{section}: {written}"
+    path.write_text(f"models:\n  m:\n    source: a/b\n    {line}\n    prefill:\n      {line}\n")
+    model = load_config(path).models["m"]
+    assert getattr(model.prefill, section) == getattr(model, section)
 
 
 def test_recurrent_layers_are_known_by_the_checkpoint(rendered, tmp_path):

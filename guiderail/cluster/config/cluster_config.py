@@ -253,7 +253,8 @@ def _variable_faults(parent: Key, variables: dict[str, str]) -> Iterator[tuple[K
 def _paths(values: Any, file: Path) -> Iterator[tuple[Key, Any, str]]:
     """Each one's key, the mapping that holds it, and the path as it starts at the config file."""
     folder = file.absolute().parent
-    in_a_model = (*_HUB_NAMES_OR_PATHS, ("engine", "download_dir"), ("kv_tiers", "directory"))
+    download = ("engine", "download_dir")
+    in_a_model = (*_HUB_NAMES_OR_PATHS, download, ("prefill", *download), ("kv_tiers", "directory"))
     keys = [("models", name, *key) for name in values["models"] for key in in_a_model]
     for key in [*keys, ("auth", "keys_file")]:
         holder = reduce(lambda parent, name: parent.get(name) or {}, key[:-1], values)

@@ -132,7 +132,7 @@ class ConfigFile:
         if node.tag not in _TYPED_TAGS | _TEXT_TAGS:
             raise self._error(key, f"the tag {node.tag} is not supported")
         text = self._expand(node.value, key)
-        section = key[2] if len(key) > 3 and key[0] == "models" else None
+        section = _model_section(key)
         if section == "env" and not node.style and text.lower() in _TRUTH:
             return str(int(_TRUTH[text.lower()]))  # vLLM and NCCL read their flags as numbers.
         is_text = section in _TEXT_SECTIONS or (
@@ -168,6 +168,12 @@ class ConfigFile:
         if _LIKE_A_VARIABLE.search(_VARIABLE.sub("_", text)):
             self.unexpanded.append(key)
         return _VARIABLE.sub(value_of, text)
+
+
+def _model_section(key: Key) -> str | None:
+    """Such as `env`, for a value inside that of a model or of its prefillers."""
+    in_pool = key[3:] if key[2:3] == ("prefill",) else key[2:]
+    return in_pool[0] if key[0] == "models" and len(in_pool) > 1 else None
 
 
 def _guess_type(text: str, *, quoted: bool) -> Any:
