@@ -17,6 +17,7 @@ def test_a_long_text_has_the_ids_of_tokenizing_it_whole():
 def test_a_text_without_words_is_cut_too_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(tokenizer_files, "_LONGEST_PIECE", 40_000)
     text = "".join(random.Random(0).choices("潮汐12.", k=100_000))
-    assert [len(piece) for piece in tokenizer_files._pieces(text, True)] == [40_000, 40_000, 20_000]
     vocabulary = family_of(smollm2_files()).vocabulary
+    monkeypatch.setattr(vocabulary, "_words_stay_apart", True)
+    assert [len(piece) for piece in vocabulary._pieces(text)] == [40_000, 40_000, 20_000]
     assert vocabulary.decode(vocabulary.encode_text(text)) == text

@@ -85,9 +85,9 @@ def test_only_what_is_new_is_tokenized(files, monkeypatch):
     family = family_of(files())
     history = (*HELLO, Message("assistant", ("An earlier answer.",)), *HELLO)
     family.prompt(Conversation(history))
-    tokenized, encode = [], family.vocabulary._encode
+    tokenized, encode = [], family.vocabulary._pieces
     monkeypatch.setattr(
-        family.vocabulary, "_encode", lambda text: tokenized.append(text) or encode(text)
+        family.vocabulary, "_pieces", lambda text: tokenized.append(text) or encode(text)
     )
     family.prompt(Conversation((*history, Message("user", ("A new question.",)))))
     assert [text.removeprefix("user\n") for text in tokenized] == ["A new question."]

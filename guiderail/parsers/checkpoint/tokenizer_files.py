@@ -74,8 +74,11 @@ class _FileVocabulary(Vocabulary):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _encode(self, text: str) -> Iterator[list[int]]:
-        """A piece at a time, so that a ceiling can end it early."""
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Each is encoded by itself, so that a ceiling can end a text early."""
+
+    @abstractmethod
+    def _encode_piece(self, piece: str) -> list[int]: ...
 
     def encode_text(self, text: str) -> list[int]:
         self.add_text(token_ids := array("I"), text)
@@ -99,8 +102,9 @@ class _FileVocabulary(Vocabulary):
     def _encode_counted(self, text: str) -> "array[int]":
         # Requests are mended at the edge, but a program may call this with any string.
         whole, token_ids = text if text.isascii() else _SURROGATE.sub("\ufffd", text), array("I")
-        for piece in self._encode(whole):
-            token_ids += _counted(array("I", piece))
+        for piece in self._pieces(whole):
+            _refuse_early(piece, self._encode_piece)
+            token_ids += _counted(array("I", self._encode_piece(piece)))
         return token_ids
 
 
@@ -142,10 +146,20 @@ class JsonVocabulary(_FileVocabulary):
         steps = decoder.get("decoders", [decoder]) if decoder else []
         return any(step["type"] == "ByteLevel" for step in steps)
 
-    def _encode(self, text: str) -> Iterator[list[int]]:
-        for piece in _pieces(text, self._words_stay_apart):
-            _refuse_early(piece, self._encode_piece)
-            yield self._encode_piece(piece)
+    def _pieces(self, text: str) -> Iterator[str]:
+        """`tokenizers` takes about a hundred times a text's size in memory, and slows down with it.
+
+        A cut between words changes no id. One at `_LONGEST_PIECE` may split a token in two.
+        """
+        start = 0
+        while len(text) - start > _PIECE:
+            end = start + _LONGEST_PIECE
+            if self._words_stay_apart and (gap := _BETWEEN_WORDS.search(text, start + _PIECE, end)):
+                end = gap.start()
+            yield text[start:end]
+            start = end
+        if start < len(text):
+            yield text[start:]
 
     def _encode_piece(self, piece: str) -> list[int]:
         # Unlike `encode`, this lets other threads run and works out no offsets.
@@ -170,22 +184,6 @@ def _refuse_early(piece: str, encode: Callable[[str], list[int]]) -> None:
                 raise TooManyTokens
 
 
-def _pieces(text: str, words_stay_apart: bool) -> Iterator[str]:
-    """`tokenizers` takes about a hundred times a text's size in memory, and slows down with it.
-
-    A cut between words changes no id. One at `_LONGEST_PIECE` may split a token in two.
-    """
-    start = 0
-    while len(text) - start > _PIECE:
-        end = start + _LONGEST_PIECE
-        if words_stay_apart and (gap := _BETWEEN_WORDS.search(text, start + _PIECE, end)):
-            end = gap.start()
-        yield text[start:end]
-        start = end
-    if start < len(text):
-        yield text[start:]
-
-
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -205,17 +203,6 @@ _KIMI_CONTROLS = 256
 _MAX_CHUNK = 400_000
 _MAX_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN + 1},}}|(?<!\S)\S{{{_MAX_RUN + 1},}}")
-
-
-def _kimi_chunks(text: str) -> Iterator[str]:
-    """Cuts where Kimi's tokenizer does, which keeps tiktoken from overflowing its stack."""
-    for offset in range(0, len(text), _MAX_CHUNK):
-        chunk, start = text[offset : offset + _MAX_CHUNK], 0
-        for run in _LONG_RUN.finditer(chunk) if len(chunk) > _MAX_RUN else ():
-            for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
-                yield chunk[start:cut]
-                start = cut
-        yield chunk[start:]
 
 
 class TiktokenVocabulary(_FileVocabulary):
@@ -239,7 +226,15 @@ class TiktokenVocabulary(_FileVocabulary):
                 special_ids.add(index)
         super().__init__(tokens, controls, frozenset(special_ids), width, stop_ids)
 
-    def _encode(self, text: str) -> Iterator[list[int]]:
-        for chunk in _kimi_chunks(text):
-            _refuse_early(chunk, self._encoding.encode_ordinary)
-            yield self._encoding.encode_ordinary(chunk)
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Cuts where Kimi's tokenizer does, which keeps tiktoken from overflowing its stack."""
+        for offset in range(0, len(text), _MAX_CHUNK):
+            chunk, start = text[offset : offset + _MAX_CHUNK], 0
+            for run in _LONG_RUN.finditer(chunk) if len(chunk) > _MAX_RUN else ():
+                for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
+                    yield chunk[start:cut]
+                    start = cut
+            yield chunk[start:]
+
+    def _encode_piece(self, piece: str) -> list[int]:
+        return self._encoding.encode_ordinary(piece)
