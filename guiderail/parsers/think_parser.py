@@ -11,6 +11,7 @@ from guiderail.parsers.token_parser import Channel, TokenParser
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+TURN_MARKERS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
 
 
 class ThinkParser(TokenParser):
@@ -93,6 +94,13 @@ class ThinkParser(TokenParser):
         self._channel.end_stretch()
         self._channel, self._constrained = self._answer, False
         self._calls.start(name)
+
+    def _end_call(self, prose: str = "") -> None:
+        """`prose` is what has been read past the call's end."""
+        self._calls.end()
+        self._read_prose()
+        if prose:
+            self._on_text(prose)
 
     def _give_back(self, held: str, marker: str | None = None) -> None:
         """It was no call. `marker` is the token that showed this, if it was not text that did."""

@@ -9,7 +9,7 @@ from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from guiderail.parsers.checkpoint.vocabulary import Vocabulary
 from guiderail.parsers.events import CallArguments, Event, Reasoning, Text
@@ -96,12 +96,10 @@ class TokenParser(OutputParser):
 def _joined(events: list[Event]) -> list[Event]:
     """Neighbouring pieces become one event, and so one frame on the wire."""
     joined: list[Event] = []
-    for _, group in groupby(events, type):
-        run = list(group)
-        pieces = [event.text for event in run if isinstance(event, _PIECES)]
-        first = run[0]
-        if len(pieces) > 1 and isinstance(first, _PIECES):
-            run = [replace(first, text="".join(pieces))]
+    for kind, group in groupby(events, type):
+        run: list[Any] = list(group)
+        if len(run) > 1 and kind in _PIECES:
+            run = [replace(run[0], text="".join([piece.text for piece in run]))]
         joined += run
     return joined
 

@@ -4,13 +4,7 @@ import json
 import re
 
 from guiderail.parsers.model_json import ObjectScanner, parse_json
-from guiderail.parsers.think_parser import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    THINK_CLOSE,
-    THINK_OPEN,
-    ThinkParser,
-)
+from guiderail.parsers.think_parser import CALL_CLOSE, CALL_OPEN, TURN_MARKERS, ThinkParser
 
 _HEADER = re.compile(
     r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
@@ -24,7 +18,7 @@ _LONGEST_ESCAPE = 12
 class ChatMLParser(ThinkParser):
     """Where the vocabulary has no call markers, they are found in the text."""
 
-    _own_markers = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
+    _own_markers = TURN_MARKERS
     _marker_start = ""
     """Prose that may be the start of a spelled `<tool_call>`."""
     _tokens_before_marker = 0
@@ -141,7 +135,7 @@ class ChatMLParser(ThinkParser):
         if self._scanner.in_string:
             self._arguments_text(marker)
         elif marker == CALL_CLOSE:
-            self._end_call("")
+            self._end_call()
 
     def _read_tail(self, text: str) -> None:
         self._tail = ""
@@ -158,16 +152,10 @@ class ChatMLParser(ThinkParser):
 
     def _tail_marker(self, marker: str) -> None:
         if marker == CALL_CLOSE:
-            self._end_call("")
+            self._end_call()
         else:
             self._end_call(_OUTER_BRACE.sub("", self._tail))
             self._on_marker(marker)
-
-    def _end_call(self, prose: str) -> None:
-        self._calls.end()
-        self._read_prose()
-        if prose:
-            self._on_text(prose)
 
     def _on_end(self, *, cut: bool) -> None:
         super()._on_end(cut=cut)
@@ -182,6 +170,6 @@ class ChatMLParser(ThinkParser):
             prose = _OUTER_BRACE.sub("", self._tail)
             self._end_call("" if CALL_CLOSE.startswith(prose.strip()) else prose)
         elif self._calls.is_open:
-            self._end_call("")
+            self._end_call()
         else:
             self._give_back("".join(self._held))

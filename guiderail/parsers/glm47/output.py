@@ -3,20 +3,11 @@
 from collections.abc import Callable
 
 from guiderail.parsers.schema.argument_types import ArgumentTypes, argument_types
-from guiderail.parsers.think_parser import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    THINK_CLOSE,
-    THINK_OPEN,
-    ThinkParser,
-)
+from guiderail.parsers.think_parser import CALL_CLOSE, CALL_OPEN, TURN_MARKERS, ThinkParser
 
 KEY_OPEN, KEY_CLOSE = "<arg_key>", "</arg_key>"
 VALUE_OPEN, VALUE_CLOSE = "<arg_value>", "</arg_value>"
-MARKERS = (
-    *(THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE),
-    *(KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE),
-)
+MARKERS = (*TURN_MARKERS, KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE)
 # How much whitespace, or how long a first key without its marker, may follow a tool's name.
 _NAME_SLACK = 128
 _BLANKS_ROUND_NAME = 8
@@ -201,10 +192,6 @@ class GlmParser(ThinkParser):
         if self._held:
             self._write_value("".join(self._held))
             self._held = []
-
-    def _end_call(self) -> None:
-        self._calls.end()
-        self._read_prose()
 
     def _end_in_call(self, *, cut: bool) -> None:
         if cut:
