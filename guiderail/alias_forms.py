@@ -1,5 +1,6 @@
-"""Released names that today's code would not take as they were called. See `alias_table.py`."""
+"""Released names that today's code does not use, or calls otherwise. See `alias_table.py`."""
 
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,10 +16,15 @@ from guiderail.deployments.ingress.http import app, bodies, stored_responses
 from guiderail.deployments.ingress.http.response_store import ResponseStore
 from guiderail.deployments.messages import EngineRequest
 from guiderail.deployments.settings import Device, FrontSettings
+from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.dialects.anthropic import decoder as anthropic
 from guiderail.parsers.dialects.chat import decoder as chat
 from guiderail.parsers.dialects.client_json import Json
 from guiderail.parsers.dialects.encoding import to_json
+from guiderail.parsers.ebnf import Rules
+from guiderail.parsers.schema.characters import Characters
+from guiderail.parsers.schema.counted_strings import counted_rest
+from guiderail.parsers.schema.json_strings import json_quoting
 
 T = TypeVar("T")
 
@@ -48,6 +54,31 @@ async def engine_input(llm: Any, request: EngineRequest) -> dict[str, Any]:
 
     prompt = await packed_input(llm, request)
     return prompt | {"prompt_token_ids": list(prompt["prompt_token_ids"])}
+
+
+def declared_tools(conversation: Conversation) -> list[Json]:
+    """The request's own and its first system messages', or else the first that come later."""
+    tools = [tool for tool in conversation.tools if not tool.deferred]
+    begun = False
+    for message in conversation.messages:
+        begun = begun or message.role != "system"
+        if begun and tools:
+            break
+        tools += message.tools
+    return [json.loads(tool.declaration) for tool in {tool.name: tool for tool in tools}.values()]
+
+
+def xgrammar_misreads(subschema: dict[str, Any]) -> bool:
+    """Whether xgrammar's own converter may get a subschema wrong."""
+    return bool(subschema.keys() - {"type", "title", "description"})
+
+
+def counted_string(
+    rules: Rules, characters: Characters, least: int, most: int | None, before: str | None
+) -> str | None:
+    """A string with its quotes; None if none fits. `before` is what may come after it."""
+    rest = counted_rest(rules, json_quoting(rules, before), characters, least, most)
+    return rest and f'"\\"" {rest}'
 
 
 # Nothing is sealed any more, so `seal` and `seals` have nothing to choose.

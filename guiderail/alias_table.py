@@ -126,9 +126,15 @@ MOVED = {
     "deployments.preprocessor": "deployments.preprocessor.deployment",
     "deployments.replica_order": "deployments.ingress.routing.replica_order",
     "deployments.replica_router": "deployments.ingress.routing.replica_router",
-    "parsers.chat_template": "parsers.checkpoint.chat_template",
+    "parsers.chat_template": (
+        "parsers.checkpoint.chat_template declared_tools=alias_forms.declared_tools"
+    ),
     "parsers.checkpoint": "parsers.checkpoint.files",
     "parsers.json_text": "parsers.model_json",
+    "parsers.schema.answer_rules": "xgrammar_misreads=alias_forms.xgrammar_misreads",
+    "parsers.schema.counted_strings": "counted_string=alias_forms.counted_string",
+    "parsers.schema.json_rules": "STRING_CHARACTER=parsers.schema.json_strings.STRING_CHARACTER",
+    "parsers.schema.members": "MAX_TRACKED_REQUIRED=parsers.schema.key_order.MAX_TRACKED_REQUIRED",
     "parsers.tokenizer_files": "parsers.checkpoint.tokenizer_files",
     "parsers.turn": "parsers.turn_grammar",
     "parsers.vocabulary": "parsers.checkpoint.vocabulary",

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NoReturn
 
-_TYPES = {
+TYPE_NAMES = {
     str: "string",
     bool: "boolean",
     int: "number",
@@ -35,7 +35,7 @@ def parse_json(text: str) -> Any:
 
 
 def json_type(value: Any) -> str:
-    return _TYPES[type(value)]
+    return TYPE_NAMES[type(value)]
 
 
 def may_begin_json(text: str) -> bool:

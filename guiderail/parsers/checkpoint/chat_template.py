@@ -207,7 +207,15 @@ class ChatTemplate:
         return self._always_thinks or (self._can_think and conversation.thinking is not False)
 
     def _tools_at_top(self, conversation: Conversation) -> list[Tool]:
-        return _tools_at_top(conversation, late_ones=self._round_system_text is None)
+        """Late ones go there if it has no others, and only the top can say how to write a call."""
+        tools = [tool for tool in conversation.tools if not tool.deferred]
+        begun = False
+        for message in conversation.messages:
+            begun = begun or message.role != "system"
+            if begun and (tools or self._round_system_text):
+                break
+            tools += message.tools
+        return list({tool.name: tool for tool in tools}.values())
 
     def _frame_of_tools(self) -> tuple[str, str] | None:
         """What stands before and after a system message, if tools are declared as one."""
@@ -240,22 +248,6 @@ class ChatTemplate:
         if message.name is not None:
             shown["name"] = message.name
         return shown
-
-
-def declared_tools(conversation: Conversation) -> list[Json]:
-    return [json.loads(tool.declaration) for tool in _tools_at_top(conversation, late_ones=True)]
-
-
-def _tools_at_top(conversation: Conversation, *, late_ones: bool) -> list[Tool]:
-    """`late_ones` go there if it has no others, where only the top can say how to write a call."""
-    tools = [tool for tool in conversation.tools if not tool.deferred]
-    begun = False
-    for message in conversation.messages:
-        begun = begun or message.role != "system"
-        if begun and (tools or not late_ones):
-            break
-        tools += message.tools
-    return list({tool.name: tool for tool in tools}.values())
 
 
 def _call(call: ToolCall) -> Json:

@@ -10,8 +10,9 @@ from guiderail.parsers.family import GrammarLevel
 from guiderail.parsers.kimi_k3.xtml import CLOSE, OPEN, SEP, escape_attribute
 from guiderail.parsers.schema.arguments import tool_arguments
 from guiderail.parsers.schema.characters import Characters
-from guiderail.parsers.schema.json_rules import VALUE_TYPES, JsonRules, JsonText, ObjectFormat
-from guiderail.parsers.schema.members import ObjectSyntax, OtherKeys
+from guiderail.parsers.schema.json_rules import VALUE_TYPES, JsonRules, JsonText
+from guiderail.parsers.schema.members import ObjectFormat
+from guiderail.parsers.schema.object_syntax import ObjectSyntax, OtherKeys
 from guiderail.parsers.schema.patterns import Spelling
 from guiderail.parsers.schema.raw_strings import RawStrings
 from guiderail.parsers.schema.shape import Schemas

@@ -9,13 +9,11 @@ from guiderail.parsers.events import Reasoning, Text
 from guiderail.parsers.kimi_k3 import tags
 from guiderail.parsers.kimi_k3.xtml import CLOSE, OPEN, SEP, unescape_attribute
 from guiderail.parsers.model_json import ObjectScanner
+from guiderail.parsers.schema.shape import JSON_TYPES
 from guiderail.parsers.token_parser import Channel, TokenParser
 
 _IN_CALLS = ("tools", "call", "argument", "json", "refused")
-_TYPES = {
-    name: frozenset({name})
-    for name in ("string", "number", "integer", "boolean", "null", "object", "array")
-}
+_TYPES = {name: frozenset({name}) for name in JSON_TYPES}
 _THINK_OPEN = f"{OPEN}think"
 _ANSWER_ENDS = (f"{CLOSE}response{SEP}{CLOSE}message{SEP}", f"{CLOSE}message{SEP}")
 _CALLS_INSTEAD = (f"{CLOSE}response{SEP}{OPEN}tools{SEP}", f"{OPEN}tools{SEP}")

@@ -7,8 +7,7 @@ from guiderail.parsers.ebnf import EMPTY, Rules
 from guiderail.parsers.schema.conditions import ExactResolver
 from guiderail.parsers.schema.counted_strings import ENDLESS
 from guiderail.parsers.schema.json_rules import JsonRules, JsonText, Limits
-from guiderail.parsers.schema.members import ObjectFormat
-from guiderail.parsers.schema.numbers import number_pattern
+from guiderail.parsers.schema.numbers import ANY_NUMBER
 from guiderail.parsers.schema.resolution import Resolver, lists_every_key
 from guiderail.parsers.schema.shape import JSON_TYPES, Condition, Schemas, Shape
 
@@ -20,11 +19,6 @@ _MAX_SIZE_WITH_CONDITIONS = 200_000
 
 _OBJECT = frozenset({"properties", "required", "additionalProperties", "patternProperties"})
 _ARRAY = frozenset({"items", "prefixItems", "minItems", "maxItems"})
-
-
-def xgrammar_misreads(subschema: dict[str, Any]) -> bool:
-    """Whether xgrammar's own converter may get a subschema wrong. No answer goes through it."""
-    return bool(subschema.keys() - {"type", "title", "description"})
 
 
 def answer_grammar(schema: Any, whitespace: int, *, ordered: bool = True) -> str:
@@ -84,7 +78,7 @@ class _AnswerRules(JsonRules):
 
     def _any_value(self) -> str:
         rules, objects = self._rules, self.text.objects
-        number = rules.regex(number_pattern(Shape(())) or "")
+        number = rules.regex(ANY_NUMBER)
         scalar = f'"\\"" {self.text.string_rest} | {number} | "true" | "false" | "null"'
         colon = self._before_value(self._space + ":")
         start, comma, close, empty = self._array_marks()
@@ -121,13 +115,6 @@ class _AnswerRules(JsonRules):
         closed = self.members(shape, self.objects, closed=lists_every_key(shape))
         least, _ = shape.count_range("minProperties", "maxProperties")
         return closed or (self.members(shape, self.objects) if least else None)
-
-    def members(
-        self, shape: Shape, written: ObjectFormat, *, closed: bool = False, ordered: bool = False
-    ) -> str | None:
-        # The keys of a constant come in any order, as those of `properties` may have another.
-        ordered = self._ordered and shape.values is None
-        return super().members(shape, written, closed=closed, ordered=ordered)
 
 
 class _LargeAnswerRules(_AnswerRules):

@@ -11,7 +11,8 @@ from guiderail.parsers.family import GrammarLevel
 from guiderail.parsers.schema.answer_rules import WHITESPACE, answer_rules
 from guiderail.parsers.schema.conditions import ExactResolver
 from guiderail.parsers.schema.input_grammars import GrammarError, input_rules
-from guiderail.parsers.schema.json_rules import JsonRules, JsonText, ObjectFormat
+from guiderail.parsers.schema.json_rules import JsonRules, JsonText
+from guiderail.parsers.schema.members import ObjectFormat
 from guiderail.parsers.schema.resolution import Resolver, lists_every_name
 from guiderail.parsers.schema.shape import Schemas, Shape
 from guiderail.parsers.schema.validity import tool_schema_fault

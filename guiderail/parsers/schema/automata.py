@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import TypeVar
 
 from guiderail.parsers.schema.characters import ANY_CHARACTER, NO_CHARACTER, Characters
@@ -46,10 +47,7 @@ class Automaton:
 
     def characters(self, state: int) -> Characters:
         """All that may come next."""
-        found = NO_CHARACTER
-        for characters in self.edges[state].values():
-            found |= characters
-        return found
+        return reduce(or_, self.edges[state].values(), NO_CHARACTER)
 
     def is_free(self, state: int) -> bool:
         """Whether any text may follow, without leaving the state."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
-from guiderail.parsers.ebnf import EMPTY, Rules
+from guiderail.parsers.ebnf import Rules
 from guiderail.parsers.schema.automata import Automaton, Edges
 from guiderail.parsers.schema.characters import ASCII, ESCAPED_IN_JSON, NO_CHARACTER, Characters
 from guiderail.parsers.schema.patterns import Spelling
@@ -165,7 +165,7 @@ def shared_character(
     plain, sure = characters & quoting.plain, sure & quoting.plain
     # A lookahead is not exact about part of a character, so it takes all beyond ASCII or none.
     sure = sure & ASCII if (~ASCII - sure).ranges else sure
-    options = [rules.add(f"{escape} {rules.add(EMPTY)}") for escape in quoting.escapes(characters)]
+    options = [*map(rules.shared, quoting.escapes(characters))]
     has_shortcuts = bool(sure.ranges) and plain.share() > _CHEAP_STATE
     unsure = _unsure_tokens(quoting, sure) if has_shortcuts else None
     for part in _in_common_parts(plain):
@@ -189,7 +189,7 @@ def _in_common_parts(characters: Characters) -> list[Characters]:
 def _shortcut(rules: Rules, first: Characters, ahead: list[Characters]) -> str:
     """xgrammar trusts the lookahead of a rule that stands in one place, before another."""
     rule = rules.regex(first.as_text() or "", before=" ".join(map(_ahead, ahead)))
-    return rules.add(f"{rules.weigh(rule, 2 * first.share())} {rules.add(EMPTY)}")
+    return rules.shared(rules.weigh(rule, 2 * first.share()))
 
 
 def _unsure_tokens(quoting: Quoting, sure: Characters) -> str | None:

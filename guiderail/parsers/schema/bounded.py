@@ -7,7 +7,6 @@ because it divides floats.
 
 import math
 import re
-import string
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -25,8 +24,7 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import extend
 from referencing import Registry
 
-from guiderail.parsers.schema.characters import Characters
-from guiderail.parsers.schema.pattern_dialect import SPACES, as_python
+from guiderail.parsers.schema.pattern_dialect import DIGITS, SPACES, as_python
 from guiderail.parsers.schema.patterns import parse_regex
 from guiderail.parsers.schema.references import References
 from guiderail.parsers.schema.shape import identity
@@ -37,8 +35,7 @@ _LONGEST_MATCH_ALONE_S = 0.05
 _UNICODE_CLASS = re.compile(r"\\[pP]\{[^}]*\}")
 _ESCAPE_CLASS_OR_END = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\$", re.DOTALL)
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
-_DIGITS = Characters.of(string.digits)
-_CLASSES = {r"\s": SPACES, r"\S": ~SPACES, r"\d": _DIGITS, r"\D": ~_DIGITS}
+_CLASSES = {r"\s": SPACES, r"\S": ~SPACES, r"\d": DIGITS, r"\D": ~DIGITS}
 _MULTILINE = re.compile(r"\(\?[a-z]*m")
 
 _deadline: ContextVar[float] = ContextVar("deadline")

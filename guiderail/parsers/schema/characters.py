@@ -1,7 +1,7 @@
 """Sets of characters, written for xgrammar."""
 
 import string
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,12 +14,18 @@ _SHARES |= dict.fromkeys(string.ascii_lowercase, 0.006)
 _SHARES |= dict.fromkeys(string.ascii_uppercase, 0.0025)
 _SHARE_BEYOND_ASCII = 0.45
 
+# An automaton asks for the same few at each of its states.
+_remembered = lru_cache(maxsize=4096)
 
-def _escaped(code: int) -> str:
-    character = chr(code)
-    if code > 0x7F or character.isalnum():
-        return character
-    return f"\\x{code:02x}"
+
+def _in_regex(code: int) -> str:
+    return chr(code) if code > 0x7F or chr(code).isalnum() else f"\\x{code:02x}"
+
+
+def _in_ebnf(code: int) -> str:
+    if code < 0x80 and chr(code).isalnum():
+        return chr(code)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
 @dataclass(frozen=True)
@@ -44,27 +50,34 @@ class Characters:
     def __contains__(self, character: str) -> bool:
         return any(first <= ord(character) <= last for first, last in self.ranges)
 
+    @_remembered
     def __or__(self, other: "Characters") -> "Characters":
-        return _union(self, other)
+        return Characters.between(self.ranges + other.ranges)
 
+    @_remembered
     def __and__(self, other: "Characters") -> "Characters":
-        return _common(self, other)
+        return self - ~other
 
     def __invert__(self) -> "Characters":
         starts = [0, *(last + 1 for _, last in self.ranges)]
         ends = [*(first - 1 for first, _ in self.ranges), _LAST]
         return Characters(tuple((a, b) for a, b in zip(starts, ends, strict=True) if a <= b))
 
+    @_remembered
     def __sub__(self, other: "Characters") -> "Characters":
-        return _difference(self, other)
+        return ~(~self | other)
 
     def in_both_cases(self) -> "Characters":
         swapped = (chr(code).swapcase() for code in _LETTERS if chr(code) in self)
         return self | Characters.of("".join(other for other in swapped if len(other) == 1))
 
+    @_remembered
     def share(self) -> float:
         """Roughly the part of a vocabulary that starts with one of these."""
-        return _share(self)
+        beyond = sum(last - first + 1 for first, last in (self - ASCII).ranges)
+        within = (range(first, last + 1) for first, last in (self & ASCII).ranges)
+        in_ascii = sum(_SHARES[chr(code)] for codes in within for code in codes)
+        return in_ascii + _SHARE_BEYOND_ASCII * min(beyond / 20_000, 1)
 
     def cost(self) -> float:
         """Roughly the part of a vocabulary that the compiler walks for a run of these."""
@@ -76,13 +89,15 @@ class Characters:
 
     def as_class(self) -> str | None:
         """As `as_text`, in EBNF."""
-        written = self - SURROGATES
-        return f"[{_listed(written)}]" if written.ranges else None
+        return self._in_brackets(_in_ebnf)
 
     def as_text(self) -> str | None:
         """A regular expression for one of these; None if there is none that UTF-8 can write."""
+        return self._in_brackets(_in_regex)
+
+    def _in_brackets(self, spell: Callable[[int], str]) -> str | None:
         ranges = (self - SURROGATES).ranges
-        listed = (_escaped(a) if a == b else f"{_escaped(a)}-{_escaped(b)}" for a, b in ranges)
+        listed = (spell(a) if a == b else f"{spell(a)}-{spell(b)}" for a, b in ranges)
         return f"[{''.join(listed)}]" if ranges else None
 
     def as_json(self) -> str | None:
@@ -93,44 +108,6 @@ class Characters:
             options.append(f"\\\\{Characters.of(letters).as_text()}")
         written = [option for option in options if option]
         return f"({'|'.join(written)})" if written else None
-
-
-# An automaton asks for the same few at each of its states.
-@lru_cache(maxsize=4096)
-def _union(left: Characters, right: Characters) -> Characters:
-    return Characters.between(left.ranges + right.ranges)
-
-
-@lru_cache(maxsize=4096)
-def _difference(left: Characters, right: Characters) -> Characters:
-    return ~(~left | right)
-
-
-@lru_cache(maxsize=4096)
-def _common(left: Characters, right: Characters) -> Characters:
-    return left - ~right
-
-
-@lru_cache(maxsize=4096)
-def _share(characters: Characters) -> float:
-    beyond = sum(last - first + 1 for first, last in (characters - ASCII).ranges)
-    within = (range(first, last + 1) for first, last in (characters & ASCII).ranges)
-    in_ascii = sum(_SHARES[chr(code)] for codes in within for code in codes)
-    return in_ascii + _SHARE_BEYOND_ASCII * min(beyond / 20_000, 1)
-
-
-def _listed(characters: Characters) -> str:
-    def written(code: int) -> str:
-        return chr(code) if code < 0x80 and chr(code).isalnum() else _unicode_escape(code)
-
-    return "".join(
-        written(first) if first == last else f"{written(first)}-{written(last)}"
-        for first, last in characters.ranges
-    )
-
-
-def _unicode_escape(code: int) -> str:
-    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
 SURROGATES = Characters(((0xD800, 0xDFFF),))

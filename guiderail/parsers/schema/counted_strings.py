@@ -10,7 +10,6 @@ from guiderail.parsers.ebnf import EMPTY, Rules
 from guiderail.parsers.schema.automata import of_length
 from guiderail.parsers.schema.automaton_rules import Quoting, automaton_rules, shared_character
 from guiderail.parsers.schema.characters import NO_CHARACTER, Characters
-from guiderail.parsers.schema.json_strings import json_quoting
 
 ENDLESS = 10**9
 """More than any context holds, and less than what overflows xgrammar's counters."""
@@ -18,18 +17,10 @@ ENDLESS = 10**9
 _TAIL = 128
 
 
-def counted_string(
-    rules: Rules, characters: Characters, least: int, most: int | None, before: str | None
-) -> str | None:
-    """A string with its quotes; None if none fits. `before` is what may come after it."""
-    rest = counted_rest(rules, json_quoting(rules, before), characters, least, most)
-    return rest and f'"\\"" {rest}'
-
-
 def counted_rest(
     rules: Rules, quoting: Quoting, characters: Characters, least: int, most: int | None
 ) -> str | None:
-    """The same after its opening quote."""
+    """A string after its opening quote; None if none fits."""
     most = None if most is None or most > ENDLESS else most
     if quoting.spell(characters) is None:
         characters, most = NO_CHARACTER, 0

@@ -14,24 +14,15 @@ from typing import Any
 from guiderail.parsers.ebnf import EMPTY, Rules, literal, writable
 from guiderail.parsers.schema.automaton_rules import Quoting
 from guiderail.parsers.schema.characters import ASCII, ESCAPED_IN_JSON, Characters
-from guiderail.parsers.schema.json_strings import ESCAPE, STRING_CHARACTER, json_quoting
+from guiderail.parsers.schema.json_strings import ESCAPE, json_quoting
 from guiderail.parsers.schema.key_order import LargeObjects
-from guiderail.parsers.schema.members import Members, ObjectFormat, ObjectSyntax, OtherKeys
-from guiderail.parsers.schema.numbers import multiples_of, number_pattern
+from guiderail.parsers.schema.members import Members, ObjectFormat
+from guiderail.parsers.schema.numbers import ANY_NUMBER, multiples_of, number_pattern
+from guiderail.parsers.schema.object_syntax import ObjectSyntax, OtherKeys
 from guiderail.parsers.schema.patterns import Expression
 from guiderail.parsers.schema.resolution import MAX_DEPTH, Resolver, forbids_unlisted_names
 from guiderail.parsers.schema.shape import Schemas, Shape, exactly, schemas_key, type_of
 from guiderail.parsers.schema.strings import MAX_WALKS_A_TURN, StringRules
-
-__all__ = [
-    "STRING_CHARACTER",
-    "VALUE_TYPES",
-    "JsonRules",
-    "JsonText",
-    "Limits",
-    "ObjectFormat",
-    "json_text",
-]
 
 _MAX_COUNTED_ITEMS = 128
 _MAX_MULTIPLE = 100
@@ -68,7 +59,6 @@ class JsonText:
     ) -> None:
         """`space` is a pattern for what may stand around an object's braces and commas."""
         self.rules = rules
-        self.after_string = after_string
         self.quoting = json_quoting(rules, after_string)
         self.string_rest = self.quoting.free
         close = rules.regex(space + r"\}")
@@ -99,6 +89,7 @@ class JsonRules:
     """The rules of one tool's schema. A method gives None where no value fits."""
 
     limits = Limits()
+    _ordered = False
 
     def __init__(self, text: JsonText, resolver: Resolver, *, strict: bool) -> None:
         self.text = text
@@ -154,7 +145,7 @@ class JsonRules:
 
     def _any_value(self) -> str:
         rules, text = self._rules, self.text
-        number = rules.regex(number_pattern(Shape(())) or "")
+        number = rules.regex(ANY_NUMBER)
 
         def body(value: str) -> str:
             member = f'{text.string_rest} ":" " "? {value}'
@@ -275,15 +266,15 @@ class JsonRules:
         value = self.value(schemas)
         return value and self.text.spaced(":", value)
 
-    def members(
-        self, shape: Shape, written: ObjectFormat, *, closed: bool = False, ordered: bool = False
-    ) -> str | None:
+    def members(self, shape: Shape, written: ObjectFormat, *, closed: bool = False) -> str | None:
         """An object. A `closed` one has only the keys that the shape names."""
         names, limits = shape.names, self.limits
         if len(names) > limits.properties or sum(map(len, names)) > limits.key_characters:
             self._resolver.steps += len(names) * len(shape.parts)
             return self.members(Shape(()), written)
         closed = closed or (self.strict and forbids_unlisted_names(shape))
+        # The keys of a constant come in any order, as those of `properties` may have another.
+        ordered = self._ordered and shape.values is None
         return self._members.whole(shape, written, closed=closed, ordered=ordered)
 
     def _is_mistake(self, schemas: Schemas) -> bool:

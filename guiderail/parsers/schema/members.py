@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from guiderail.parsers.ebnf import Rules, literal, writable
 from guiderail.parsers.schema.key_order import (
-    MAX_TRACKED_REQUIRED,
     LargeObjects,
     Listed,
     any_order,
@@ -18,16 +17,6 @@ from guiderail.parsers.schema.patterns import Spelling
 from guiderail.parsers.schema.resolution import Resolver
 from guiderail.parsers.schema.shape import Schemas, Shape
 from guiderail.parsers.schema.strings import StringRules
-
-__all__ = [
-    "MAX_TRACKED_REQUIRED",
-    "Members",
-    "ObjectFormat",
-    "ObjectSyntax",
-    "OtherKeys",
-    "any_order",
-    "in_order",
-]
 
 _MAX_NAMED_KEYS = 1000
 

@@ -20,7 +20,7 @@ _ANY_INTEGER = "-?(0|[1-9][0-9]*)"
 # Exponents stop short of what overflows a double.
 _LEAST_POWER, _MOST_POWER = -323, 307
 _EXPONENT = "([eE](-[0-9]{1,3}|[+]?([0-2]?[0-9]{1,2}|30[0-7])))" + _OPTIONAL
-_ANY_NUMBER = _ANY_INTEGER + _FRACTION + _EXPONENT
+ANY_NUMBER = _ANY_INTEGER + _FRACTION + _EXPONENT
 _HOLDS = {
     "minimum": operator.ge,
     "exclusiveMinimum": operator.gt,
@@ -47,7 +47,7 @@ def number_pattern(shape: Shape) -> str | None:
     high = max(highs, key=_Bound.negated, default=None)
     whole = "number" not in shape.types
     if low is None and high is None:
-        return _ANY_INTEGER if whole else _ANY_NUMBER
+        return _ANY_INTEGER if whole else ANY_NUMBER
     unsigned = _whole_numbers if whole else _real_numbers
     zero, above_zero = _Bound(Decimal(0), False), _Bound(Decimal(0), True)
     positive = unsigned(max(low or zero, zero), high)

@@ -12,6 +12,7 @@ WIDE_SPACES = Characters.of("\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff") | 
     ((0x2000, 0x200A),)
 )
 SPACES = Characters.of(string.whitespace) | WIDE_SPACES
+DIGITS = Characters.of(string.digits)
 
 _POSIX_CLASSES = {
     "alpha": "a-zA-Z",

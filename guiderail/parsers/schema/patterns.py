@@ -13,7 +13,7 @@ from re import _parser  # type: ignore[attr-defined, unused-ignore]
 from typing import Any, NamedTuple
 
 from guiderail.parsers.schema.characters import ANY_CHARACTER, ASCII, Characters
-from guiderail.parsers.schema.pattern_dialect import SPACES, WIDE_SPACES, as_python
+from guiderail.parsers.schema.pattern_dialect import DIGITS, SPACES, WIDE_SPACES, as_python
 from guiderail.parsers.schema.shape import Shape
 
 SHORT_STRING = 32
@@ -23,11 +23,10 @@ _MAX_PATTERN = 1000
 _MAX_COUNT = 128
 _NARROW_COUNTS = 4
 _UNBOUNDED = _parser.MAXREPEAT
-_DIGITS = Characters.of(string.digits)
 WORD = Characters.of(string.ascii_letters + string.digits + "_")
 _CATEGORIES = {
-    "CATEGORY_DIGIT": _DIGITS,
-    "CATEGORY_NOT_DIGIT": ~_DIGITS,
+    "CATEGORY_DIGIT": DIGITS,
+    "CATEGORY_NOT_DIGIT": ~DIGITS,
     "CATEGORY_WORD": WORD,
     "CATEGORY_NOT_WORD": ~WORD,
     "CATEGORY_SPACE": SPACES,

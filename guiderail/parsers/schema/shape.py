@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
 
+from guiderail.parsers.model_json import TYPE_NAMES
+
 Schemas = tuple[Any, ...]
 """Schemas that a value must fit all at once. With none, anything fits.
 
@@ -19,14 +21,7 @@ JSON_TYPES = ("string", "integer", "number", "boolean", "null", "array", "object
 _LONG_KEYWORDS = ("type", "enum", "const", "required", "properties", "patternProperties", "pattern")
 
 _Kind = TypeVar("_Kind")
-_TYPE_NAMES = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    dict: "object",
-}
+_TYPE_NAMES = TYPE_NAMES | {int: "integer"}
 # Tools name types as Gemini does (`STRING`), or as Python does (`str`).
 _PYTHON_NAMES = {kind.__name__: name for kind, name in _TYPE_NAMES.items()}
 

@@ -8,7 +8,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jsonschema import ValidationError
@@ -80,7 +80,8 @@ def plainly_fits(against: Tool | AnswerFormat, text: str) -> bool:
 
 
 class _Checker:
-    def __init__(self, schema: Any) -> None:
+    def __init__(self, load: Callable[[str], Any], text: str) -> None:
+        schema = load(text)
         source = json.dumps(schema)
         self._schema = True if schema is None else schema
         # The one keyword would run the other's patterns with no timeout.
@@ -107,14 +108,8 @@ class _Checker:
         return schema_fault(self._schema, _CPU_SECONDS) is None
 
 
-@by_text
-def _tool_checker(declaration: str) -> _Checker:
-    return _Checker(tool_schema(declaration))
-
-
-@by_text
-def _answer_checker(schema: str) -> _Checker:
-    return _Checker(load_schema(schema))
+_tool_checker = by_text(partial(_Checker, tool_schema))
+_answer_checker = by_text(partial(_Checker, load_schema))
 
 
 def _misfit(

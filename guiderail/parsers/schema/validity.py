@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -44,10 +45,8 @@ def tool_schema(declaration: str) -> Any:
 def dialect_of(schema: Any) -> Any:
     """The validator class for a schema: the draft that it names, or else 2020-12."""
     if isinstance(schema, dict) and isinstance(schema.get("$schema"), str):
-        try:
+        with suppress(ValueError):
             return validator_for(schema, default=Draft202012Validator)
-        except ValueError:
-            pass
     return Draft202012Validator
 
 
@@ -69,6 +68,8 @@ def schema_fault(schema: Any, seconds: float = _CHECK_SECONDS) -> str | None:
 
 def _is_surely_valid(dialect: Any, schema: Any) -> bool:
     """In Python, checking a set of tools takes longer than building and compiling their grammar."""
+    if dialect not in (Draft202012Validator, Draft7Validator):
+        return False
     try:
         return _is_shallow(schema) and _native_checker(dialect).is_valid(schema)
     except ValueError:  # a value that it cannot take
@@ -93,8 +94,6 @@ def _is_shallow(schema: Any) -> bool:
 @cache
 def _native_checker(dialect: Any) -> jsonschema_rs.Validator:
     """A client's schema is only ever data to it, so nothing that the schema names is fetched."""
-    if dialect not in (Draft202012Validator, Draft7Validator):
-        raise ValueError("a rare dialect")
     return jsonschema_rs.validator_for(dialect.META_SCHEMA, validate_formats=False)
 
 
