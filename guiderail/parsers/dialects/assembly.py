@@ -144,7 +144,7 @@ def _with_verbosity(messages: list[Message], verbosity: str | None) -> list[Mess
     words = _VERBOSITY.get(verbosity or "")
     if words is None:
         return messages
-    if messages and messages[0].role == "system" and any(messages[0].content):
+    if messages[0].role == "system" and any(messages[0].content):
         return [replace(messages[0], content=(*messages[0].content, f"\n\n{words}")), *messages[1:]]
     return [Message("system", (words,)), *messages]
 

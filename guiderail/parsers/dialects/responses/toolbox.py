@@ -69,15 +69,13 @@ class ResponsesToolChoice(msgspec.Struct, omit_defaults=True):
         return ResponsesToolChoice(kind, name, self.namespace, subset.mode, tools)
 
 
-class _Namespace(msgspec.Struct):
-    name: Name
-    tools: list[Json]
-    description: str | None = None
-
-
 class _Named(msgspec.Struct):
     name: Name
     description: str | None = None
+
+
+class _Namespace(_Named, kw_only=True):
+    tools: list[Json]
 
 
 class _Entry(msgspec.Struct):
