@@ -3,10 +3,9 @@
 import hashlib
 import io
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from operator import attrgetter, itemgetter
+from itertools import count, groupby
+from operator import attrgetter
 
 from cachetools import LRUCache, cached
 from msgspec.structs import replace
@@ -99,38 +98,48 @@ def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
     stays as it was sent.
     """
     ordered: list[Message] = []
-    names: list[str] = []
     # Providers reuse ids: the latest turn's count, and its results take equal ones in turn.
-    places: dict[str | None, deque[int]] = {}
-
-    def place_of(result: Message) -> int:
-        left = places[result.tool_call_id]
-        return left.popleft() if len(left) > 1 else left[0]
-
-    for role, group in groupby(_whole_turns(messages), key=attrgetter("role")):
+    places: dict[str | None, list[tuple[int, str]]] = {}
+    serials = count()
+    for role, group in groupby(messages, key=attrgetter("role")):
         run = list(group)
-        if role == "tool" and all(result.tool_call_id in places for result in run):
-            placed = sorted(zip(map(place_of, run), run, strict=True), key=itemgetter(0))
-            run = [replace(result, name=names[place]) for place, result in placed]
-        for message in filter(attrgetter("tool_calls"), run):
-            places |= {call.id: deque() for call in message.tool_calls}
-            for call in message.tool_calls:
-                places[call.id].append(len(names))
-                names.append(call.name)
+        if role == "assistant":
+            run = list(_whole_turns(run)) if len(run) > 1 else run
+            for message in run:
+                latest: dict[str | None, list[tuple[int, str]]] = {}
+                for call in message.tool_calls:
+                    latest.setdefault(call.id, []).append((next(serials), call.name))
+                places |= latest
+        elif role == "tool":
+            run = _named_in_order(run, places)
         ordered += run
     return ordered
 
 
-def _whole_turns(messages: Sequence[Message]) -> Iterator[Message]:
+def _named_in_order(
+    results: list[Message], places: dict[str | None, list[tuple[int, str]]]
+) -> list[Message]:
+    for result in results:
+        if result.tool_call_id not in places:
+            return results
+    placed = []
+    for result in results:
+        left = places[result.tool_call_id]
+        place, name = left.pop(0) if len(left) > 1 else left[0]
+        placed.append((place, len(placed), replace(result, name=name)))
+    return [result for _, _, result in sorted(placed)]
+
+
+def _whole_turns(assistants: Sequence[Message]) -> Iterator[Message]:
     """Clients may store one turn as several messages: its reasoning, its text, each call."""
-    for (role, name), group in groupby(messages, key=attrgetter("role", "name")):
+    for name, group in groupby(assistants, key=attrgetter("name")):
         run = list(group)
-        if role != "assistant" or len(run) == 1 or not any(map(_is_part_of_turn, run)):
+        if len(run) == 1 or not any(map(_is_part_of_turn, run)):
             yield from run
             continue
         thoughts = [message.reasoning for message in run if message.reasoning is not None]
         yield Message(
-            role,
+            "assistant",
             tuple(part for message in run for part in message.content),
             "".join(thoughts) if thoughts else None,
             tuple(call for message in run for call in message.tool_calls),

@@ -1,5 +1,6 @@
 """A preprocessor remembers the ids of a history's pieces, and reads a template by a short cut."""
 
+import json
 import random
 import sys
 
@@ -24,12 +25,16 @@ def edited(messages, dice):
         return "".join(dice.choices(PIECES, k=dice.randint(1, 12)))
 
     at = 2 * dice.randrange(len(messages) // 2 + 1)
-    match dice.choice(["grow"] * 4 + ["edit", "cut", "compact"]) if messages else "start":
+    match dice.choice(["grow", "call"] * 2 + ["edit", "cut", "compact"]) if messages else "start":
         case "grow":
             answer = {"role": "assistant", "content": text(), "reasoning_content": text()}
             return [*messages, answer, {"role": "user", "content": text()}]
+        case "call":
+            function = {"name": "f", "arguments": json.dumps({"text": text(), "n": [1]})}
+            answer = {"role": "assistant", "tool_calls": [{"id": "c", "function": function}]}
+            return [*messages, answer, {"role": "tool", "tool_call_id": "c", "content": text()}]
         case "edit":
-            longer = {"role": "user", "content": messages[at]["content"] + text()}
+            longer = messages[at] | {"content": messages[at]["content"] + text()}
             return [*messages[:at], longer, *messages[at + 1 :]]
         case "cut":
             return messages[: at + 1]
@@ -40,7 +45,9 @@ def edited(messages, dice):
 def test_each_turns_ids_are_those_of_a_fresh_tokenization(files, monkeypatch):
     warm = load_family(str(files()))
     warm.vocabulary._segments = LRUCache(12_000, getsizeof=lambda entry: entry[1])
-    monkeypatch.setattr(chat_template, "_Sandbox", ImmutableSandboxedEnvironment)
+    stock = chat_template._ENVIRONMENT.overlay()
+    stock.__class__ = ImmutableSandboxedEnvironment
+    monkeypatch.setattr(chat_template, "_ENVIRONMENT", stock)
     fresh, dice, messages = load_family(str(files())), random.Random(0), []
     assert fresh.vocabulary is not warm.vocabulary
     for _ in range(300):

@@ -10,12 +10,14 @@ import secrets
 from array import array
 from collections.abc import Mapping
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.ext import loopcontrols
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from guiderail.errors import RequestError
 from guiderail.parsers.checkpoint.files import Checkpoint, CheckpointError
@@ -34,6 +36,7 @@ _HARMLESS: dict[type, set[str]] = {
     dict: {"items", "get"},
     LoopContext: {"index", "index0", "first", "last"},
 }
+_PLAIN_VALUES = (int, bool, str)
 _PAGE_CHARACTERS = 16_384
 _GREETING = [{"role": "user", "content": "Hi"}]
 _LATER_TOOLS = "From here on you may also call these tools, in the same way:\n<tools>\n{}\n</tools>"
@@ -56,7 +59,17 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in _HARMLESS.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is Namespace and type(value := getattr(obj, attribute, None)) in _PLAIN_VALUES:
+            return value
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A method of a string or a dict has none of the marks that Jinja would look for."""
+        if type(obj) is BuiltinMethodType and obj.__name__ in _HARMLESS.get(type(obj.__self__), ()):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return obj(*args, **kwargs)
+        return super().call(context, obj, *args, **kwargs)
 
 
 # The settings that templates are written for, which are those of transformers.
@@ -129,8 +142,9 @@ class ChatTemplate:
         knows_calls = bool(at_top)
         messages: list[Json] = []
         for message in with_results_in_call_order(conversation.history):
-            later = [t.declaration for t in message.tools if t.declaration not in at_top]
-            if message.tools and not later and not any(message.content):
+            loaded = message.tools
+            later = loaded and [t.declaration for t in loaded if t.declaration not in at_top]
+            if loaded and not later and not any(message.content):
                 continue
             shown = self._message(message)
             if later:

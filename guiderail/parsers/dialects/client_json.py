@@ -3,11 +3,11 @@
 What comes out has bounded depth and size, finite numbers, and strings that encode as UTF-8.
 """
 
+import gc
 import json
 import re
-from array import array
+import sys
 from contextlib import suppress
-from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -18,9 +18,7 @@ from guiderail.errors import RequestError
 Json = dict[str, Any]
 
 _SLICE_BYTES = 1 << 17
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-_NOT_STRUCTURE = _NOT_BRACKETS.translate(None, b'",')
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{",'))
 _ESCAPED = re.compile(rb'\\[\\"]')
 # An odd run of backslashes, and then a whole pair or half of one.
 _SURROGATE = re.compile(
@@ -29,14 +27,19 @@ _SURROGATE = re.compile(
 
 
 def parse_json(raw: bytes, param: str | None = None) -> Any:
-    _enforce_shape(raw, param)
-    with suppress(ValueError):  # Mending reads slower than decoding, and few bodies need it.
-        return msgspec.json.decode(raw)
+    # Each array, object or value takes two bytes, so a shorter text has no room for too many.
+    if len(raw) >= 2 * min(limits.JSON_CONTAINERS, limits.JSON_VALUES):
+        _enforce_counts(raw, param)
     try:
-        return msgspec.json.decode(mend_escapes(raw.decode("utf-8-sig")))
+        value = _decoded(raw)
+        depth = _depth(value)
+    except RecursionError:
+        value, depth = None, sys.maxsize
     except ValueError as error:
         message = f"{param or 'The request body'} is not valid JSON: {error}"
         raise RequestError(message, param=param, code="invalid_json") from None
+    limits.enforce(depth, limits.NESTING, "levels of nesting", param)
+    return value
 
 
 def parse_body(raw: bytes) -> Json:
@@ -63,9 +66,23 @@ def mend_escapes(text: str) -> str:
     return _SURROGATE.sub(lambda found: found[0][:-4] + "fffd" if found[1] else found[0], text)
 
 
-def _enforce_shape(raw: bytes, param: str | None) -> None:
+def _decoded(raw: bytes) -> Any:
+    with suppress(ValueError):  # Mending reads slower than decoding, and few bodies need it.
+        return msgspec.json.decode(raw)
+    return msgspec.json.decode(mend_escapes(raw.decode("utf-8-sig")))
+
+
+def _depth(value: Any) -> int:
+    """A level at a time. `get_referents` lists the members of many containers in one call."""
+    depth, level = 0, [value]
+    while containers := [one for one in level if type(one) is dict or type(one) is list]:
+        depth, level = depth + 1, gc.get_referents(*containers)
+    return depth
+
+
+def _enforce_counts(raw: bytes, param: str | None) -> None:
     """Counts brackets and commas outside strings, before any memory is spent on values."""
-    depth = containers = commas = quotes = 0
+    containers = commas = quotes = 0
     open_escape = b""
     for start in range(0, len(raw), _SLICE_BYTES):
         text = _ESCAPED.sub(b"", open_escape + raw[start : start + _SLICE_BYTES])
@@ -73,12 +90,7 @@ def _enforce_shape(raw: bytes, param: str | None) -> None:
         pieces = text.translate(None, _NOT_STRUCTURE).split(b'"')
         structure = b"".join(pieces[quotes % 2 :: 2])
         quotes += len(pieces) - 1
-
-        steps = structure.translate(_DEPTH_STEPS, _NOT_BRACKETS)
-        depths = list(accumulate(array("b", steps), initial=depth))
-        depth = depths[-1]
-        containers += steps.count(1)
+        containers += structure.count(b"[") + structure.count(b"{")
         commas += structure.count(b",")
-        limits.enforce(max(depths), limits.NESTING, "levels of nesting", param)
         limits.enforce(containers, limits.JSON_CONTAINERS, "arrays and objects", param)
         limits.enforce(commas + 1, limits.JSON_VALUES, "JSON values", param)

@@ -15,16 +15,34 @@ seeded = settings(derandomize=True, deadline=None)
 
 
 @seeded
-@given(awkward, st.integers(1, 9))
-def test_depth_is_counted_outside_strings_wherever_the_text_is_sliced(text, slice_bytes):
+@given(awkward)
+def test_depth_is_counted_outside_strings(text):
     value = [text]
-    for _ in range(limits.NESTING - 1):
-        value = [value]
+    for level in range(limits.NESTING - 1):
+        value = [value] if level % 2 else {"key": value}
+    assert json.dumps(mend(text)) in json.dumps(parse_json(json.dumps(value).encode()))
+    with pytest.raises(RequestError, match="128 levels of nesting"):
+        parse_json(json.dumps([text, value]).encode())
+
+
+@pytest.mark.parametrize("opening", [b"[", b'{"a":'])
+def test_a_depth_that_the_decoder_gives_up_on_is_refused_alike(opening):
+    with pytest.raises(RequestError, match="128 levels of nesting"):
+        parse_json(opening * 300_000)
+
+
+@seeded
+@given(awkward, st.integers(1, 9))
+def test_counts_are_taken_outside_strings_wherever_the_text_is_sliced(text, slice_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_text, "_SLICE_BYTES", slice_bytes)
-        assert json.dumps(mend(text)) in json.dumps(parse_json(json.dumps(value).encode()))
-        with pytest.raises(RequestError, match="128 levels of nesting"):
-            parse_json(json.dumps([text, value]).encode())
+        patch.setattr(limits, "JSON_CONTAINERS", 3)
+        patch.setattr(limits, "JSON_VALUES", 4)
+        assert parse_json(json.dumps([text, [], {}, text]).encode())[0] == mend(text)
+        with pytest.raises(RequestError, match="3 arrays and objects"):
+            parse_json(json.dumps([text, [], [{}]]).encode())
+        with pytest.raises(RequestError, match="4 JSON values"):
+            parse_json(json.dumps([text, 1, 2, 3, text]).encode())
 
 
 def test_a_lone_surrogate_is_replaced_and_a_pair_is_kept():
