@@ -69,7 +69,12 @@ def mend_escapes(text: str) -> str:
 def _decoded(raw: bytes) -> Any:
     with suppress(ValueError):  # Mending reads slower than decoding, and few bodies need it.
         return msgspec.json.decode(raw)
-    return msgspec.json.decode(mend_escapes(raw.decode("utf-8-sig")))
+    text = mend_escapes(raw.decode("utf-8-sig"))
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        json.loads(text)  # Its error gives a line and a column.
+        raise
 
 
 def _depth(value: Any) -> int:
