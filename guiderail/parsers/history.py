@@ -122,7 +122,7 @@ def _named_in_order(
     for result in results:
         if result.tool_call_id not in places:
             return results
-    placed = []
+    placed: list[tuple[int, int, Message]] = []
     for result in results:
         left = places[result.tool_call_id]
         place, name = left.pop(0) if len(left) > 1 else left[0]

@@ -140,7 +140,8 @@ class Stay:
     def __init__(self, residents: Residents, request: EngineRequest) -> None:
         self._residents, self._request = residents, request
         self._written = list(request.generated)
-        self._visit = residents.arrive(request.conversation_mark, self._mark(), time.monotonic())
+        self._marks = self._mark()
+        self._visit = residents.arrive(request.conversation_mark, self._marks, time.monotonic())
 
     def wrote(self, delta: Delta) -> None:
         if delta.token_ids and self._visit.first_token_at is None:
@@ -151,7 +152,9 @@ class Stay:
         self._written += delta.token_ids
 
     def end(self) -> None:
-        self._residents.leave(self._visit, self._mark(), time.monotonic())
+        tokens = count_ids(self._request.prepared.prompt) + len(self._written)
+        marks = self._mark() if tokens // BLOCK_TOKENS > len(self._marks) else self._marks
+        self._residents.leave(self._visit, marks, time.monotonic())
 
     def _mark(self) -> list[int]:
         ids = self._request.prepared.prompt + pack_ids(self._written)

@@ -34,7 +34,7 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _HARMLESS: dict[type, set[str]] = {
     str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith"},
     dict: {"items", "get"},
-    LoopContext: {"index", "index0", "first", "last"},
+    LoopContext: {"index", "index0", "first", "last", "previtem", "nextitem"},
 }
 _PLAIN_VALUES = (int, bool, str)
 _PAGE_CHARACTERS = 16_384
@@ -199,7 +199,8 @@ class ChatTemplate:
         while cut := self._stand_in.search(rendered, start + _PAGE_CHARACTERS):
             token_ids += self._vocabulary.remembered(rendered[start : cut.start()], self._ids_of)
             start = cut.start()
-        return token_ids + self._ids_of(rendered[start:])
+        token_ids += self._ids_of(rendered[start:])
+        return token_ids
 
     def _ids_of(self, page: str) -> "array[int]":
         return self._vocabulary.encode_split(self._stand_in.split(page), int)
