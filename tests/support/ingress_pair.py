@@ -36,6 +36,7 @@ from tests.support.tenant_ingresses import Copies
 
 CONTEXT = 8192
 _TICK_S = 0.002
+_QUIET_S = 0.5
 
 
 def family_of(model):
@@ -113,7 +114,11 @@ class Engines:
         script = script[: request.sampling.max_tokens]
         assert written == script[: len(written)]
         while True:
-            await until(lambda: self.writes_junk or len(written) < site.allowed)
+            try:
+                await until(lambda: self.writes_junk or len(written) < site.allowed, _QUIET_S)
+            except TimeoutError:
+                yield Delta([])  # As a replica does. Events that awaited a check go out with it.
+                continue
             if self.writes_junk:
                 yield Delta(list(vocabulary.encode_markup(" junk")))
                 await asyncio.sleep(_TICK_S)
