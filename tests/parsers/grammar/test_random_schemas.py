@@ -61,6 +61,7 @@ def repeats_a_key(text):
     return any(counts)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("conditions", [False, True])
 @pytest.mark.parametrize("place", ["answer", "k3", "glm"])
 @pytest.mark.parametrize("count", [12, pytest.param(60, marks=pytest.mark.slow)])

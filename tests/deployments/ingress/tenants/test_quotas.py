@@ -125,6 +125,7 @@ async def test_a_dead_ingresss_turns_lapse_and_a_live_ones_do_not(tmp_path, redi
         held.cancel()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("fault", ["none at all", "stop", "hang"])
 async def test_without_redis_each_ingress_enforces_its_part(tmp_path, redis, clock, fault):
     tenants = {"a": {"limits": {"requests_per_minute": 6}}, "b": {"limits": {"concurrent": 4}}}

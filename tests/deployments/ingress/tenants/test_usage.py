@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import msgspec
+import pytest
 import redis as redis_py
 from ray.serve.metrics import Counter
 
@@ -56,6 +57,7 @@ async def test_a_resumed_or_cancelled_turn_counts_once(tmp_path, redis):
         assert await counts(one) == (2, 20, 8)
 
 
+@pytest.mark.lengthy
 async def test_nothing_is_lost_or_doubled_through_outages_and_restarts(tmp_path, redis):
     async with two_ingresses(tmp_path, redis.url, a={}) as front:
         one, two = front.ingresses
@@ -82,6 +84,7 @@ async def test_nothing_is_lost_or_doubled_through_outages_and_restarts(tmp_path,
         assert await counts(next_cluster.ingresses[0]) == (5, 50, 25)
 
 
+@pytest.mark.lengthy
 async def test_either_store_is_enough_and_with_neither_there_is_no_report(tmp_path, redis):
     def no_head(*_):
         raise OSError("no head")
