@@ -22,7 +22,7 @@ class StepMasks:
     def of(cls, rows: Iterable[Mask]) -> "StepMasks":
         numbers: dict[Mask, int] = {}
         index = [numbers.setdefault(mask, len(numbers)) for mask in rows]
-        return cls(np.stack([mask.words for mask in numbers]), np.array(index, np.int32))
+        return cls(np.array([mask.words for mask in numbers]), np.array(index, np.int32))
 
     @property
     def shape(self) -> tuple[int, int]:
