@@ -175,11 +175,11 @@ class Suites:
                 yield tools.grammar_cost(pair, [THERMOSTAT])
 
     def _unseen_tools(self, pair: Pair) -> Results:
+        tools.warm_up(pair)  # A replica also reports its context only a moment after it starts.
         fitting = [one for one in self.toolsets if tools.fits(pair.ours, one)]
         if too_long := len(self.toolsets) - len(fitting):
             yield f"Unseen tools: {too_long} sets are too long for {pair.ours.model}'s context."
         if fitting:
-            tools.warm_up(pair)
             yield from tools.unseen_tools(pair, fitting)
 
     def _tools_near(self, count: int) -> Tools:
