@@ -3,6 +3,7 @@
 import hashlib
 import io
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 from operator import attrgetter
@@ -16,6 +17,9 @@ from guiderail.parsers.conversation import Conversation, Image, Message
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 UNNAMED_TOOL = "unknown"
 """Stands for the tool of a call with no name, and of a result with no call."""
+
+_Places = dict[str | None, deque[tuple[int, str]]]
+"""By id, the place and the name of each call that has it."""
 
 
 def nearest_effort(effort: str, levels: Sequence[str]) -> str:
@@ -99,16 +103,16 @@ def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
     """
     ordered: list[Message] = []
     # Providers reuse ids: the latest turn's count, and its results take equal ones in turn.
-    places: dict[str | None, list[tuple[int, str]]] = {}
+    places: _Places = {}
     serials = count()
     for role, group in groupby(messages, key=attrgetter("role")):
         run = list(group)
         if role == "assistant":
             run = list(_whole_turns(run)) if len(run) > 1 else run
             for message in run:
-                latest: dict[str | None, list[tuple[int, str]]] = {}
+                latest: _Places = {}
                 for call in message.tool_calls:
-                    latest.setdefault(call.id, []).append((next(serials), call.name))
+                    latest.setdefault(call.id, deque()).append((next(serials), call.name))
                 places |= latest
         elif role == "tool":
             run = _named_in_order(run, places)
@@ -116,16 +120,14 @@ def with_results_in_call_order(messages: Sequence[Message]) -> list[Message]:
     return ordered
 
 
-def _named_in_order(
-    results: list[Message], places: dict[str | None, list[tuple[int, str]]]
-) -> list[Message]:
+def _named_in_order(results: list[Message], places: _Places) -> list[Message]:
     for result in results:
         if result.tool_call_id not in places:
             return results
     placed: list[tuple[int, int, Message]] = []
     for result in results:
         left = places[result.tool_call_id]
-        place, name = left.pop(0) if len(left) > 1 else left[0]
+        place, name = left.popleft() if len(left) > 1 else left[0]
         placed.append((place, len(placed), replace(result, name=name)))
     return [result for _, _, result in sorted(placed)]
 
