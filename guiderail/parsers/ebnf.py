@@ -55,7 +55,7 @@ class Rules:
         self.size += len(body)
 
     def add(self, body: str) -> str:
-        return self.recursive(lambda _: body)
+        return self._names.get(body) or self.recursive(lambda _: body)
 
     def recursive(self, body: Callable[[str], str]) -> str:
         """Adds a rule whose body is made from its own name."""
@@ -121,10 +121,6 @@ class Rules:
     def text_except(self, spellings: Iterable[str]) -> str:
         listed = "".join(f"{literal(spelling)}," for spelling in spellings)
         return self.add(f"TagDispatch(excludes=({listed}))")
-
-    def body(self, expression: str) -> str:
-        """What a rule's name stands for. Any other expression stands for itself."""
-        return self._bodies.get(expression, expression)
 
     def reached(self, expression: str, known: Set[str] = frozenset()) -> set[str]:
         reached: set[str] = set()

@@ -44,16 +44,15 @@ class FreeValues:
         """Any one of these options, each of which ends in `</arg_value>`."""
         free = [string for string in strings if self.run in self._rules.reached(string)]
         options = [f"{one} {self._quoted}" if one in free else one for one in (*strings, *others)]
-        if not free:
-            return self._rules.choice(options)
-        value = self._rules.add(" | ".join(options))
-        self._exits[value] = self._unclosed
+        value = self._rules.add(" | ".join(dict.fromkeys(options)))
+        if free:
+            self._exits[value] = self._unclosed
         return value
 
     def left_open(self, member: str) -> str | None:
         """The member with a value that is never closed, and then all the rest of its call."""
-        key, _, value = self._rules.body(member).rpartition(" ")
-        return self._rules.add(f"{key} {self._exits[value]}") if value in self._exits else None
+        key, _, value = member.rpartition(" ")
+        return f"{key} {self._exits[value]}" if value in self._exits else None
 
     def _run_of_only_call(self) -> str:
         """Without `</tool_call><tool_call>`, which the parser could read as a second call."""

@@ -65,7 +65,7 @@ class _Arguments:
             rules.shared(token(controls["<arg_key>"])),
             rules.shared(token(controls["</tool_call>"])),
         )
-        key_end = f"{token(controls['</arg_key>'])} {token(controls['<arg_value>'])}"
+        key_end = rules.add(f"{token(controls['</arg_key>'])} {token(controls['<arg_value>'])}")
         self._syntax = ObjectSyntax(
             first=key,
             later=key,
@@ -76,6 +76,7 @@ class _Arguments:
             key_end=key_end,
             key_rest=rules.add(f"{rules.regex(f'{_KEY_CHARACTER.as_text()}*')} {key_end}"),
             left_open=free.left_open,
+            shares_keys=True,
         )
         self._other_keys = OtherKeys(rules, self._syntax)
 

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Tool
@@ -22,6 +23,7 @@ _MAX_GRAMMAR_SIZE = 300_000
 _MAX_STEPS = 200_000
 # Enough for thousands of properties. Tools past that are served as if they were valid.
 _CHECK_SECONDS = 3.0
+_TYPE_ALONE = frozenset({"type", "title", "description", "default", "examples"})
 
 ArgumentFormat = Callable[[JsonRules], ObjectFormat]
 
@@ -50,18 +52,41 @@ def tool_arguments(
 ) -> Iterator[tuple[str, str]]:
     """Each tool's name, and an expression for its arguments."""
     unchecked = JsonRules(text, Resolver(True), strict=False)
-    anything = unchecked.members(Shape(()), argument_format(unchecked))
+    any_format = argument_format(unchecked)
+    anything = unchecked.members(Shape(()), any_format)
     assert anything is not None
-    steps = 0
+    argument_format, steps = _sharing_types(text, argument_format), 0
     for tool in tools:
         if not writable(tool.name):
             raise RequestError("A tool's name must be valid text, with no NUL", param=tool.param)
-        arguments = _bound_input(tool, level, text.rules, argument_format(unchecked))
+        arguments = _bound_input(tool, level, text.rules, any_format)
         affordable = text.rules.size < _MAX_GRAMMAR_SIZE and steps < _MAX_STEPS
         if level == "full" and affordable and not arguments:
             arguments, work = _by_schema(tool, text, argument_format)
             steps += work
         yield tool.name, arguments or anything
+
+
+def _sharing_types(text: JsonText, argument_format: ArgumentFormat) -> ArgumentFormat:
+    """Most arguments have only a type, so each type is worked out once for all tools."""
+
+    @cache
+    def of_type(name: str) -> str | None:
+        json = JsonRules(text, Resolver(True), strict=False)
+        return argument_format(json).after_key(({"type": name},))
+
+    def sharing(json: JsonRules) -> ObjectFormat:
+        written = argument_format(json)
+
+        def after_key(schemas: Schemas) -> str | None:
+            match schemas:
+                case [{"type": str(name)} as schema] if schema.keys() <= _TYPE_ALONE:
+                    return of_type(name)
+            return written.after_key(schemas)
+
+        return replace(written, after_key=after_key)
+
+    return sharing
 
 
 def _by_schema(

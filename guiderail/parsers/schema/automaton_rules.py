@@ -72,6 +72,7 @@ def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str
     plan = _plan_of(automaton, quoting.guarded)
     shared = cache(partial(shared_character, rules, quoting))
     lender = cache(partial(_lender, rules))
+    far_from_limit = cache(partial(_far_from_limit, rules))
     rare_sign = cache(lambda: rules.regex(_rare_signs()))
     names: dict[int, str] = {}
     signs: dict[int, str] = {}
@@ -85,6 +86,7 @@ def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str
     def spelled(characters: Characters) -> list[str | None]:
         return [(characters & quoting.plain).as_class(), *quoting.escapes(characters)]
 
+    @cache
     def unsure(characters: Characters, sure: Characters) -> list[str | None]:
         escapes = [*map(rules.shared, quoting.escapes(characters))]
         plain = (characters & quoting.plain) - sure
@@ -100,7 +102,7 @@ def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str
         sure, then = count.characters, name(count.target)
         if count.room > REACH:
             sure &= quoting.plain
-            words = [f"{_far_from_limit(rules, sure)} {then}"]
+            words = [f"{far_from_limit(sure)} {then}"]
         else:
             sure &= _PLAIN_IN_ANY_FORMAT
             one = rules.regex(sure.as_text() or "", before=_NO_WORD)

@@ -58,6 +58,7 @@ class Characters:
     def __and__(self, other: "Characters") -> "Characters":
         return self - ~other
 
+    @_remembered
     def __invert__(self) -> "Characters":
         starts = [0, *(last + 1 for _, last in self.ranges)]
         ends = [*(first - 1 for first, _ in self.ranges), _LAST]
@@ -87,10 +88,12 @@ class Characters:
             return 0.01
         return 0.6 if " " in self else 0.2
 
+    @_remembered
     def as_class(self) -> str | None:
         """As `as_text`, in EBNF."""
         return self._in_brackets(_in_ebnf)
 
+    @_remembered
     def as_text(self) -> str | None:
         """A regular expression for one of these; None if there is none that UTF-8 can write."""
         return self._in_brackets(_in_regex)

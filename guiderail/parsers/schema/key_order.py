@@ -16,6 +16,7 @@ _MAX_TRACKED_IF_STRICT = 10
 _MAX_LARGE_SUBSETS_A_TURN = 1280
 _MAX_TRACKED_WITH_OPTIONAL = 3
 _MAX_COUNTING_RULES = 600
+_FEW_STATES = 16
 _MAX_INTERLEAVED_MOVES = 2000
 
 Listed = list[tuple[str, bool]]
@@ -62,10 +63,10 @@ class _Subsets:
                 yield member, state | 1 << index, index < self._required
 
     def unwritten(self, state: int) -> list[str]:
-        return [member for member, *_ in self.moves(state)]
+        return [member for index, member in enumerate(self._members) if not state >> index & 1]
 
     def is_complete(self, state: int) -> bool:
-        return all(state >> index & 1 for index in range(self._required))
+        return not ~state & (1 << self._required) - 1
 
 
 class _Tally:
@@ -190,32 +191,36 @@ def _by_states(
     any_free = [rules.choice(free)] if free else []
     left_open = cache(syntax.left_open)
     free_exits = [rules.choice(found)] if (found := [*filter(None, map(left_open, free))]) else []
+    # The compiler's work grows with the names in all rules, so many states share each start.
+    start = cache(rules.add) if progress.states > _FEW_STATES else str
     after: dict[tuple[int, int], str] = {}
 
-    def options(state: int, count: int, lead: str, end: str) -> str:
-        choices = []
+    def rule(state: int, count: int, lead: str, end: str, *, is_first: bool = False) -> str:
+        choices, loops = [], []
         for member, then, is_required in [
             *progress.moves(state),
             *((m, state, False) for m in any_free),
         ]:
-            if (counted := count if is_required else extras.after(count)) is not None:
-                choices.append(f"{lead} {member} {after[then, counted]}")
-        if leaving := [*filter(None, map(left_open, progress.unwritten(state))), *free_exits]:
-            choices.append(f"{lead} {rules.choice(leaving)}")
+            counted = count if is_required else extras.after(count)
+            if (then, counted) == (state, count) and not is_first:
+                loops.append(start(f"{lead} {member}"))
+            elif counted is not None:
+                choices.append(f"{start(f'{lead} {member}')} {after[then, counted]}")
+        exits = [*filter(None, map(left_open, progress.unwritten(state))), *free_exits]
+        choices += [start(f"{lead} {one}") for one in exits]
         # Where no member is left to write, the count is one that this state never has.
-        may_end = not choices or (progress.is_complete(state) and count >= extras.least)
-        return " | ".join([*choices, end] if may_end else choices)
-
-    def body(state: int, count: int, itself: str) -> str:
-        after[state, count] = itself
-        return options(state, count, syntax.later, syntax.close)
+        if not (choices or loops) or (count >= extras.least and progress.is_complete(state)):
+            choices.append(end)
+        return rules.recursive(
+            lambda itself: " | ".join([f"{one} {itself}" for one in loops] + choices)
+        )
 
     for state in reversed(range(progress.states)):
         for count in extras.descending():
-            after[state, count] = rules.recursive(partial(body, state, count))
+            after[state, count] = rule(state, count, syntax.later, syntax.close)
     if (syntax.first, syntax.empty) == (syntax.later, syntax.close):
         return after[0, 0]
-    return rules.add(options(0, 0, syntax.first, syntax.empty))
+    return rule(0, 0, syntax.first, syntax.empty, is_first=True)
 
 
 def in_order(

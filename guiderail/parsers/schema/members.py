@@ -97,7 +97,7 @@ class Members:
             if rest is None and name in shape.required:
                 return None
             if rest is not None:
-                member = self._rules.add(f"{_key(name, written.syntax)} {rest}")
+                member = self._member(_key(name, written.syntax), rest, written.syntax)
                 members[name] = member, name in shape.required
         return members
 
@@ -127,8 +127,12 @@ class Members:
                 key = self._strings.written(keys, written.other_keys.quoting)
             if key is None:
                 return None
-            members.append(self._rules.add(f"{key} {rest}"))
+            members.append(self._member(key, rest, syntax))
         return members
+
+    def _member(self, key: str, rest: str, syntax: ObjectSyntax) -> str:
+        add = self._rules.add
+        return f"{add(key)} {rest}" if syntax.shares_keys else add(f"{key} {rest}")
 
 
 def _lists(shape: Shape, members: dict[str, tuple[str, bool]]) -> list[Listed]:

@@ -40,6 +40,8 @@ class ObjectSyntax:
     """One character that is not plain."""
     left_open: Callable[[str], str | None] = lambda member: None
     """From a member to a form of it that ends the object, whatever is still missing."""
+    shares_keys: bool = False
+    """A key ends in a whole token, so it can have a rule that all its values share."""
 
 
 class OtherKeys:
