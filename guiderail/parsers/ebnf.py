@@ -7,14 +7,17 @@ are stored once.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 EMPTY = '""'
 
 _RULE_NAME = re.compile(r"\br\d+\b")
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)} | {ord('"'): '\\"', ord("\\"): "\\\\"}
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
+
+_Written = TypeVar("_Written")
 
 
 def writable(text: str) -> bool:
@@ -36,6 +39,7 @@ class Rules:
     def __init__(self) -> None:
         self._bodies: dict[str, str] = {}
         self._names: dict[str, str] = {}
+        self._written: dict[Hashable, Any] = {}
         self.size = 0
         """Characters in all bodies, but for those that were added `aside`."""
         self.size_aside = 0
@@ -64,6 +68,12 @@ class Rules:
             name = self._names[key] = self.reserve()
             self.define(name, body(name))
         return self._names[key]
+
+    def once(self, write: Callable[..., _Written], *terms: Hashable) -> _Written:
+        """`write(self, *terms)`, which is not worked out again for the same terms."""
+        if (key := (write, *terms)) not in self._written:
+            self._written[key] = write(self, *terms)
+        return cast(_Written, self._written[key])
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -96,6 +106,10 @@ class Rules:
     def shared(self, terminals: str) -> str:
         """A rule that is compiled once. xgrammar copies one that names no other into its users."""
         return self.add(f"{terminals} {self.add(EMPTY)}")
+
+    def endless(self) -> str:
+        """Matches nothing. What comes before it only allows tokens, at compile time."""
+        return self.recursive(lambda itself: f'{itself} "."')
 
     def optional(self, expression: str) -> str:
         return self.choice([EMPTY, expression])

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from string import ascii_letters
 
 from guiderail.errors import RequestError
 from guiderail.parsers.conversation import Tool
@@ -41,7 +42,8 @@ def check_strict_tools(tools: Sequence[Tool]) -> None:
 def common_rules() -> str:
     """A grammar of what any tools or answer may hold, for a compiler to learn beforehand."""
     rules = Rules()
-    members = {"a": {"type": "integer"}, "b": {"type": "array", "items": {"type": "string"}}}
+    strings = {"type": "array", "items": {"type": "string"}}
+    members = {"a": {"type": "integer"}, f"_{ascii_letters}": strings}
     schema = {"type": "object", "properties": members, "additionalProperties": True}
     in_a_call = JsonRules(JsonText(rules), Resolver(True), strict=False).value((schema,))
     return rules.render(f"{in_a_call} | {answer_rules(rules, schema, WHITESPACE)}")

@@ -70,9 +70,7 @@ class Quoting:
 def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str:
     """A string of the automaton, which must have one, and its end."""
     plan = _plan_of(automaton, quoting.guarded)
-    shared = cache(partial(shared_character, rules, quoting))
-    lender = cache(partial(_lender, rules))
-    far_from_limit = cache(partial(_far_from_limit, rules))
+    shared = partial(rules.once, shared_character, quoting)
     rare_sign = cache(lambda: rules.regex(_rare_signs()))
     names: dict[int, str] = {}
     signs: dict[int, str] = {}
@@ -102,11 +100,11 @@ def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str
         sure, then = count.characters, name(count.target)
         if count.room > REACH:
             sure &= quoting.plain
-            words = [f"{far_from_limit(sure)} {then}"]
+            words = [f"{rules.once(_far_from_limit, sure)} {then}"]
         else:
             sure &= _PLAIN_IN_ANY_FORMAT
             one = rules.regex(sure.as_text() or "", before=_NO_WORD)
-            words = [lender(sure, int(count.room)), f"{one} {then}"]
+            words = [rules.once(_lender, sure, int(count.room)), f"{one} {then}"]
         options = onward(state, lambda characters, _: unsure(characters, sure))
         steps = (sure & _SIGNS).as_class(), rare_sign()
         options += [f"{step} {signs.get(count.target, then)}" for step in steps]
@@ -123,7 +121,7 @@ def automaton_rules(rules: Rules, automaton: Automaton, quoting: Quoting) -> str
             options = counting(state, plan.counts[state])
         elif state in plan.in_guard:
             options = onward(state, lambda characters, _: [shared(characters, NO_CHARACTER)])
-            options.append(lender(plan.lent, plan.room(state, REACH)))
+            options.append(rules.once(_lender, plan.lent, plan.room(state, REACH)))
         elif plan.shares(state):
             options = onward(state, lambda some, target: [shared(some, plan.sure_after(target))])
         else:
@@ -147,7 +145,7 @@ def _far_from_limit(rules: Rules, sure: Characters) -> str:
 
 def _lender(rules: Rules, sure: Characters, room: int) -> str:
     """Allows the tokens of up to so many characters. It never ends, so all formats can share it."""
-    lender = rules.recursive(lambda itself: f'{itself} "."')
+    lender = rules.endless()
     for length in range(1, room + 1):
         lender = rules.weigh(rules.add(f"{sure.as_class()} {lender}"), min(length / 6, 1))
     return lender
@@ -201,6 +199,7 @@ def _unsure_tokens(quoting: Quoting, sure: Characters) -> str | None:
     return f"{_ahead(sure - _LETTERS)}* {_ahead(~sure - quoting.never)}"
 
 
+@lru_cache(maxsize=256)
 def _ahead(characters: Characters) -> str:
     """A class in a lookahead, where xgrammar compares ASCII with the low byte of each bound."""
     if "\U0010ffff" not in characters:

@@ -28,11 +28,11 @@ def counted_rest(
         return None
 
     def closing(fewest: int, longest: int | None) -> str:
-        return automaton_rules(rules, of_length(fewest, longest, characters), quoting)
+        return rules.once(automaton_rules, of_length(fewest, longest, characters), quoting)
 
     if (least if most is None else most) <= _TAIL:
         return closing(least, most)
-    one = shared_character(rules, quoting, characters, characters, _TAIL) or EMPTY
+    one = rules.once(shared_character, quoting, characters, characters, _TAIL) or EMPTY
 
     @cache
     def exactly(count: int) -> str:

@@ -2,16 +2,18 @@
 
 import string
 import textwrap
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
-from guiderail.parsers.ebnf import Rules, literal
+from guiderail.parsers.ebnf import EMPTY, Rules, literal
 from guiderail.parsers.schema.automata import of_length
 from guiderail.parsers.schema.automaton_rules import Quoting
 from guiderail.parsers.schema.characters import Characters
 
 _KEY_GROUPS = (*textwrap.wrap(string.ascii_letters, 9), string.digits, "_-.$@:/")
+_ACCENTED = Characters(((0xC0, 0x24F), (0x1E00, 0x1EFF)))
+_IN_WORDS = Characters.of("".join(_KEY_GROUPS) + "'") | _ACCENTED
 _LONGEST_GUARDED_KEY = 64
 # A rule spells out each start of each name, so its size is quadratic in this.
 _CHARACTERS_A_RULE = 6
@@ -52,6 +54,7 @@ class OtherKeys:
         self._rules = rules
         self._syntax = syntax
         self._departures: dict[frozenset[str], str] = {}
+        self._letter = cache(self._new_letter)
         self.quoting = quoting or Quoting(
             plain=syntax.plain,
             close=rules.shared(syntax.key_end),
@@ -60,24 +63,39 @@ class OtherKeys:
         )
 
     def besides(self, names: Collection[str]) -> str:
-        """Such a key and its end: a start that it shares with a name, then a way of its own."""
+        """Such a key and its end: a start that it shares with a name, then a way of its own.
+
+        Spelling those starts out would cost a walk of the vocabulary for each letter. So a letter
+        is a shared rule, which leaves longer tokens to be tried while decoding, and a rule that
+        never ends allows all words beforehand: any word can go on to a key that is not listed.
+        """
+        guarded = [name for name in names if len(name) <= _LONGEST_GUARDED_KEY]
+        if not guarded:
+            return self._syntax.key_rest
+        return self._rules.choice([*self._ways_to_differ(guarded), self._any_word])
+
+    def _ways_to_differ(self, names: list[str]) -> Iterator[str]:
         taken: dict[str, set[str]] = {}
         longer: dict[str, list[str]] = {}
         for name in names:
-            if len(name) > _LONGEST_GUARDED_KEY:
-                continue
             for length in range(min(len(name) + 1, _CHARACTERS_A_RULE)):
                 taken.setdefault(name[:length], set()).add(name[length : length + 1])
             if len(name) >= _CHARACTERS_A_RULE:
                 longer.setdefault(name[:_CHARACTERS_A_RULE], []).append(name[_CHARACTERS_A_RULE:])
-        if not taken:
-            return self._syntax.key_rest
         rests = {start: self._departure(frozenset(following)) for start, following in taken.items()}
-        rests |= {start: self.besides(endings) for start, endings in longer.items()}
-        spell = self._syntax.spell
-        return self._rules.choice(
-            f"{literal(spell(start))} {rest}" for start, rest in rests.items()
-        )
+        for start, endings in longer.items():
+            rests[start] = self._rules.choice(self._ways_to_differ(endings))
+        return (" ".join([*map(self._letter, start), rest]) for start, rest in rests.items())
+
+    def _new_letter(self, character: str) -> str:
+        """Last in a rule, where xgrammar neither copies it nor works out what follows it."""
+        add = self._rules.add
+        return add(f"{add(EMPTY)} {add(literal(self._syntax.spell(character)))}")
+
+    @cached_property
+    def _any_word(self) -> str:
+        letters = (_IN_WORDS & self._syntax.plain).as_class()
+        return self._rules.add(f"{letters}* {self._rules.endless()}")
 
     def _departure(self, taken: frozenset[str]) -> str:
         """The rest of a key that starts with none of `taken`, where "" stands for its end.
