@@ -7,7 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from guiderail.errors import RequestError
-from tests.support.grammars import FAMILIES, Grammar, chat, family, taking, tool, xtml
+from tests.support.grammars import FAMILIES, Grammar, call_text, chat, family, taking, tool, xtml
 
 FORMATS = ("glm", "k3", "smollm2")
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -182,6 +182,19 @@ def test_a_listed_argument_cannot_pass_as_an_unlisted_one(name):
     for key in (longest[:length] for length in range(1, len(longest) + 1)):
         assert grammar.accepts_call({key: 1, f"{key}z": "a"})
         assert grammar.accepts_call({key: "a"}) == (key not in listed)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("start", ["", "n", "na", "name", "names", "né", "namesake_of", "other"])
+def test_listing_keys_masks_no_start_of_another_key(name, start):
+    def allowed(*listed):
+        schema = {"type": "object", "properties": {key: {} for key in listed}}
+        grammar = Grammar(name, chat(tool(taking(schema))))
+        call = call_text(grammar.model.name, "f", [("value", {f"{start}@": 1})])
+        ids = grammar.vocabulary.encode_markup(call.partition("@")[0])
+        return grammar.allowed(grammar.after(ids)).tolist()
+
+    assert allowed("name", "namesake_of_it", "né") == allowed()
 
 
 @pytest.mark.parametrize("name", FAMILIES)
