@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 EMPTY = '""'
 
-_RULE_NAME = re.compile(r"\br\d+\b")
+_RULE_NAME = re.compile(r"r(?<!\wr)\d+\b")  # A search is quicker with the letter first.
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(0x20)} | {ord('"'): '\\"', ord("\\"): "\\\\"}
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -138,11 +138,9 @@ class Rules:
 
     def reached(self, expression: str, known: Set[str] = frozenset()) -> set[str]:
         reached: set[str] = set()
-        pending = [expression]
-        while pending:
-            found = {*_RULE_NAME.findall(pending.pop())} - reached - known
+        while found := {*_RULE_NAME.findall(expression)} - reached - known:
             reached |= found
-            pending += [self._bodies.get(name, "") for name in found]
+            expression = " ".join([self._bodies.get(name, "") for name in found])
         return reached
 
     def render(self, root: str) -> str:

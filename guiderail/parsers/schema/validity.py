@@ -20,11 +20,13 @@ from guiderail.parsers.schema.references import References
 _CHECK_SECONDS = 1.0
 _SHALLOW_DEPTH = 64
 
+_decode = json.JSONDecoder(parse_constant=refuse_constant).decode
+
 
 def load_json(text: str) -> Any:
     """Raises ValueError for all that is not JSON, `NaN` and endless nesting included."""
     try:
-        return json.loads(text, parse_constant=refuse_constant)
+        return _decode(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
