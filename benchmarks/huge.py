@@ -4,6 +4,8 @@
 """
 
 import asyncio
+import base64
+import io
 import multiprocessing
 import random
 import time
@@ -15,6 +17,7 @@ from tempfile import TemporaryDirectory
 
 import httpx
 import orjson
+from PIL import Image
 
 from benchmarks.figures import Row, alternate
 from benchmarks.load import Body, Endpoint, chat, session
@@ -30,7 +33,7 @@ _SENTENCE = "the tide turns at noon, and a boat that waits for it leaves the har
 _IDLE_S = 2
 
 
-def _prose(characters: int) -> str:
+def prose(characters: int) -> str:
     """New each time, so that no cache holds it."""
     page = " ".join(random.choices(_SENTENCE.split(), k=min(characters, limits.MIB) // 4))
     return (page * (characters // len(page) + 1))[:characters]
@@ -38,14 +41,14 @@ def _prose(characters: int) -> str:
 
 def _conversation(count: int, characters: int) -> Body:
     roles = ("user", "assistant")
-    texts = (f"{index} {_prose(characters)}" for index in range(count - 1))
+    texts = (f"{index} {prose(characters)}" for index in range(count - 1))
     return {"messages": [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]}
 
 
 MILLION_TOKENS = "a conversation of 5 MiB"
 SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
     MILLION_TOKENS: (_CHAT, partial(_conversation, 2500, 2100)),
-    "127 MiB in one string": (_CHAT, lambda: chat(_prose(_NEARLY_ALL) + "🌊")),
+    "127 MiB in one string": (_CHAT, lambda: chat(prose(_NEARLY_ALL) + "🌊")),
     "50,000 messages": (_CHAT, partial(_conversation, limits.MESSAGES, 100)),
     "4 million strings": (
         _CHAT,
@@ -54,27 +57,43 @@ SHAPES: dict[str, tuple[str, Callable[[], Body]]] = {
     "4 million ids to spell": ("/detokenize", lambda: {"tokens": [300] * _VALUES}),
     "127 MiB in a tool": (
         _CHAT,
-        lambda: chat(tools=[{"name": "tide", "description": _prose(_NEARLY_ALL)}]),
+        lambda: chat(tools=[{"name": "tide", "description": prose(_NEARLY_ALL)}]),
     ),
     "127 MiB that a response echoes": (
         "/v1/responses",
-        lambda: {"input": "Hi", "instructions": _prose(_NEARLY_ALL)},
+        lambda: {"input": "Hi", "instructions": prose(_NEARLY_ALL)},
     ),
-    "24 MiB to count": ("/v1/messages/count_tokens", lambda: chat(_prose(24 * limits.MIB))),
+    "24 MiB to count": ("/v1/messages/count_tokens", lambda: chat(prose(24 * limits.MIB))),
 }
 
 
+def _images(mib: int) -> Body:
+    """Noise does not compress, so each file takes 3 MiB."""
+    parts = []
+    for _ in range(mib // 3):
+        noise = Image.frombytes("RGB", (1024, 1024), random.randbytes(3 * limits.MIB))
+        noise.save(file := io.BytesIO(), "PNG", compress_level=0)
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        parts.append({"type": "image_url", "image_url": {"url": url}})
+    return {"messages": [{"role": "user", "content": parts}]}
+
+
+IMAGES = {f"{mib} MiB of images": (_CHAT, partial(_images, mib)) for mib in (21, 93)}
+_BODIES = SHAPES | IMAGES
+
+
 def _write(shape: str, model: str, file: Path) -> None:
-    file.write_bytes(orjson.dumps(SHAPES[shape][1]() | {"model": model, "max_tokens": 1}))
+    file.write_bytes(orjson.dumps(_BODIES[shape][1]() | {"model": model, "max_tokens": 1}))
 
 
 def _send(shape: str, to: Endpoint, file: Path) -> None:
-    """The request must be served, or read to the point where it is too long for the context."""
+    """The request must be served, or read to the point where this model cannot take it."""
     headers = {"Authorization": f"Bearer {to.key}", "Content-Type": "application/json"}
-    url = f"http://127.0.0.1:{to.port}{SHAPES[shape][0]}"
+    url = f"http://127.0.0.1:{to.port}{_BODIES[shape][0]}"
     with file.open("rb") as body:
         reply = httpx.post(url, content=body, headers=headers, timeout=600, trust_env=False)
-    if not (reply.is_success or "maximum context length" in reply.text):
+    refusal = "does not take images" if shape in IMAGES else "maximum context length"
+    if not (reply.is_success or refusal in reply.text):
         raise RuntimeError(f"{shape} got {reply.status_code}: {reply.text[:500]}")
 
 

@@ -97,7 +97,7 @@ def run(
     return replies, asyncio.run(send_all())
 
 
-def _post(to: Endpoint, path: str, body: Body) -> Body:
+def post(to: Endpoint, path: str, body: Body) -> Body:
     url, headers = f"http://127.0.0.1:{to.port}{path}", {"Authorization": f"Bearer {to.key}"}
     body = body | {"model": to.model}
     reply = httpx.post(url, json=body, headers=headers, timeout=600, trust_env=False)
@@ -106,12 +106,12 @@ def _post(to: Endpoint, path: str, body: Body) -> Body:
 
 def tokenize(to: Endpoint, body: Body) -> Body:
     asked = {name: body[name] for name in ("messages", "tools", "chat_template_kwargs")}
-    return _post(to, "/tokenize", asked)
+    return post(to, "/tokenize", asked)
 
 
 def read_prompt(to: Endpoint, body: Body) -> None:
     """Puts a chat request's prompt in the prefix cache, by a way that builds no grammar."""
-    _post(to, "/v1/completions", {"prompt": tokenize(to, body)["tokens"], "max_tokens": 1})
+    post(to, "/v1/completions", {"prompt": tokenize(to, body)["tokens"], "max_tokens": 1})
 
 
 def first_token_ms(to: Endpoint, body: Body) -> float:

@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks import (
     chat,
+    extremes,
     failover,
     flood,
     growth,
@@ -42,7 +43,7 @@ Results = Iterator[Row | str]
 NAMES = (
     *("smollm2", "tiny_glm", "overhead", "long_turns", "drafts", "unseen_tools"),
     *("parsing", "growth", "restart", "affinity", "failover", "placement", "prefill", "gpu_path"),
-    "flood",
+    *("flood", "extremes"),
 )
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 
@@ -109,6 +110,15 @@ class Suites:
             many = self._tools_near(100) if self.ranks else agents_tools
             yield from growth.tenfold(meter, to, many, min(self.rounds, 3))
             yield growth.long_run(meter, to, [THERMOSTAT])
+
+    def extremes(self) -> Results:
+        def start(config: dict[str, Any]) -> AbstractContextManager[Cluster]:
+            models = {name: self._sized(model) for name, model in config["models"].items()}
+            return self._cluster(config | {"models": models})
+
+        yield from extremes.beside_images(start, min(self.rounds, 3))
+        yield extremes.stored_conversation(start)
+        yield extremes.admission(min(self.rounds, 3))
 
     def restart(self) -> Results:
         yield sharing.restart(self._cluster, "tiny-glm", {"source": str(tiny_glm())}, 3)
