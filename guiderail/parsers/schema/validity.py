@@ -1,6 +1,5 @@
 """Whether a client's schema is one."""
 
-import json
 import time
 from contextlib import suppress
 from functools import cache
@@ -10,7 +9,7 @@ import jsonschema_rs
 from jsonschema import Draft7Validator, Draft202012Validator
 from jsonschema.validators import validator_for
 
-from guiderail.parsers.model_json import refuse_constant
+from guiderail.parsers.model_json import DECODER
 from guiderail.parsers.schema.bounded import OutOfTimeError, first_error, pointer
 from guiderail.parsers.schema.drafts import update_keywords
 from guiderail.parsers.schema.memo import by_text
@@ -20,13 +19,11 @@ from guiderail.parsers.schema.references import References
 _CHECK_SECONDS = 1.0
 _SHALLOW_DEPTH = 64
 
-_decode = json.JSONDecoder(parse_constant=refuse_constant).decode
-
 
 def load_json(text: str) -> Any:
     """Raises ValueError for all that is not JSON, `NaN` and endless nesting included."""
     try:
-        return _decode(text)
+        return DECODER.decode(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
