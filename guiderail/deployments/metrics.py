@@ -1,21 +1,44 @@
-"""What Ray's metrics lack."""
+"""Metrics are kept by prometheus_client, ours as vLLM's, and copied to Ray's each second.
+
+A call to one of Ray's costs several times as much, and a counter there cannot start at 0.
+"""
 
 import asyncio
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
-from prometheus_client import CollectorRegistry
+import prometheus_client
+from prometheus_client import CollectorRegistry, Metric
+from ray.serve.context import _get_internal_replica_context
 from ray.util.metrics import Counter, Gauge
+
+Collect = Callable[[], Iterable[Metric]]
+OURS = CollectorRegistry()
 
 # Ray drops a gauge that was not set since its last report.
 _PUBLISH_S = 1.0
 
 
-def start_at_zero(counter: Any, **tags: str) -> None:
-    """Prometheus misses a counter's first rise unless it has seen it at 0; `inc` refuses 0."""
-    counter._record(0, tags=tags)
+def counter(name: str, description: str, *labels: str) -> prometheus_client.Counter:
+    """Name each series with `labels` early: Prometheus misses a rise unless it has seen the 0."""
+    return prometheus_client.Counter(name, description, labels, "guiderail", registry=OURS)
 
 
-async def publish(registry: CollectorRegistry, prefix: str, **tags: str) -> None:
+def gauge(name: str, description: str, *labels: str) -> prometheus_client.Gauge:
+    return prometheus_client.Gauge(name, description, labels, "guiderail", registry=OURS)
+
+
+@cache
+def publish_ours(collect: Collect = OURS.collect, **tags: str) -> asyncio.Task[None] | None:
+    """Starts once, and only in a replica. Adds the labels that Serve gives a replica's metrics."""
+    if (here := _get_internal_replica_context()) is None:
+        return None
+    tags |= {"application": here.app_name, "deployment": here.deployment}
+    return asyncio.create_task(publish(collect, "guiderail_", replica=here.replica_tag, **tags))
+
+
+async def publish(collect: Collect, prefix: str, **tags: str) -> None:
     """Keeps Ray's exporter up to date with the metrics whose names start with `prefix`.
 
     A node's agent replays each observation of a Ray histogram, which for vLLM's is once a token.
@@ -24,7 +47,7 @@ async def publish(registry: CollectorRegistry, prefix: str, **tags: str) -> None
     metrics: dict[str, Any] = {}
     totals: dict[tuple[str, ...], float] = {}
     while True:
-        for family in registry.collect():
+        for family in collect():
             is_unused = family.type == "histogram" and not _observations(family)
             if is_unused or not family.name.startswith(prefix):
                 continue

@@ -25,7 +25,7 @@ async def test_a_histogram_goes_as_its_series_and_a_counter_as_its_rises(monkeyp
     waits = prometheus_client.Histogram("vllm:wait", "", buckets=[1], registry=registry)
     tokens = prometheus_client.Counter("vllm:tokens", "", registry=registry)
     prometheus_client.Gauge("foreign", "", registry=registry)
-    publisher = asyncio.create_task(metrics.publish(registry, "vllm:", replica="r"))
+    publisher = asyncio.create_task(metrics.publish(registry.collect, "vllm:", replica="r"))
     await asyncio.sleep(0.01)
     assert not gauges
     for seconds in (0.5, 2):

@@ -4,13 +4,14 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
 from ray import serve
-from ray.serve import metrics
 
 from guiderail.deployments.engine.config.vllm_arguments import (
     check_engine_settings,
@@ -18,8 +19,8 @@ from guiderail.deployments.engine.config.vllm_arguments import (
 )
 from guiderail.deployments.engine.trial import Trial
 from guiderail.deployments.linked import Linked
-from guiderail.deployments.messages import PROMPT_SOURCES, EngineLoad, encode, engine_requests
-from guiderail.deployments.metrics import publish, start_at_zero
+from guiderail.deployments.messages import encode, engine_requests
+from guiderail.deployments.metrics import publish, publish_ours
 from guiderail.deployments.pressure import PRESSURE, pressure
 from guiderail.deployments.settings import (
     STALL_TIMEOUT_S,
@@ -27,8 +28,6 @@ from guiderail.deployments.settings import (
     EngineSettings,
     redis_url_on_node,
 )
-
-_METRICS_PERIOD_S = 1.0
 
 
 class Engine(Linked):
@@ -58,9 +57,9 @@ class Engine(Linked):
             warm_keys=warm_keys,
         )
         self._trial = Trial(name := self._replica.load().replica)
-        self._publisher = asyncio.create_task(publish(REGISTRY, "vllm:", ReplicaId=name))
+        self._publisher = asyncio.create_task(publish(REGISTRY.collect, "vllm:", ReplicaId=name))
         self._preemptions = 0
-        self._reporter = asyncio.create_task(self._report(_LoadMetrics(model)))
+        publish_ours(self._figures, model=model)
         enable_envs_cache()  # vLLM would read the environment for each token.
         # Otherwise each full collection walks all of torch and vLLM, and pauses every stream.
         gc.freeze()
@@ -102,10 +101,21 @@ class Engine(Linked):
             await self._replica.drain()
             self._replica.shutdown()
 
-    async def _report(self, load_metrics: "_LoadMetrics") -> None:
-        while True:
-            load_metrics.update(self._replica.load(), self._link.orphaned)
-            await asyncio.sleep(_METRICS_PERIOD_S)
+    def _figures(self) -> Iterator[Metric]:
+        load, ours = self._replica.load(), "guiderail_engine_"
+        yield Gauge(f"{ours}running_requests", "Requests in the batch.", load.running)
+        yield Gauge(f"{ours}queued_requests", "Admitted requests that wait.", load.queued)
+        yield Gauge(f"{ours}since_step_seconds", "Near 0 while it is idle.", load.since_step_s)
+        if load.holdings and load.holdings.kv_tokens:
+            share = load.holdings.resident_tokens / load.holdings.kv_tokens
+            yield Gauge(f"{ours}resident_share", "KV of active conversations.", share)
+        yield Counter(f"{ours}drafted_tokens", "Draft tokens checked.", load.drafted_tokens)
+        yield Counter(f"{ours}accepted_tokens", "Draft tokens accepted.", load.accepted_tokens)
+        yield Counter(f"{ours}orphaned_turns", "Whose ingress vanished.", self._link.orphaned)
+        prompts = Counter(f"{ours}prompt_tokens", "By their KV's source.", labels=["source"])
+        for source, tokens in load.prompt_tokens.items():
+            prompts.add_metric([source], tokens)
+        yield prompts
 
 
 def _keep_serves_log_open() -> None:
@@ -115,45 +125,3 @@ def _keep_serves_log_open() -> None:
     """
     for handler in logging.getLogger("ray.serve").handlers:
         handler.close = handler.flush  # type: ignore[method-assign]
-
-
-class _LoadMetrics:
-    def __init__(self, model: str) -> None:
-        def metric(kind: Any, name: str, description: str, *tags: str) -> Any:
-            made = kind(f"guiderail_engine_{name}", description, tag_keys=("model", *tags))
-            made.set_default_tags({"model": model})
-            return made
-
-        self._running = metric(metrics.Gauge, "running_requests", "Requests in the batch.")
-        self._queued = metric(metrics.Gauge, "queued_requests", "Admitted requests that wait.")
-        self._resident = metric(metrics.Gauge, "resident_share", "KV of active conversations.")
-        self._since_step = metric(metrics.Gauge, "since_step_seconds", "Near 0 while it is idle.")
-        self._drafted = metric(metrics.Counter, "drafted_tokens", "Draft tokens checked.")
-        self._accepted = metric(metrics.Counter, "accepted_tokens", "Draft tokens accepted.")
-        self._orphaned = metric(metrics.Counter, "orphaned_turns", "Whose ingress vanished.")
-        self._prompts = metric(
-            metrics.Counter, "prompt_tokens", "Prompt tokens, by their KV's source.", "source"
-        )
-        for source in PROMPT_SOURCES:
-            start_at_zero(self._prompts, model=model, source=source)
-        start_at_zero(self._drafted, model=model)
-        start_at_zero(self._accepted, model=model)
-        start_at_zero(self._orphaned, model=model)
-        self._last, self._last_orphaned = EngineLoad("", 0, 0, 0), 0
-
-    def update(self, load: EngineLoad, orphaned: int) -> None:
-        self._running.set(load.running)
-        self._queued.set(load.queued)
-        self._since_step.set(load.since_step_s)
-        if load.holdings and load.holdings.kv_tokens:
-            self._resident.set(load.holdings.resident_tokens / load.holdings.kv_tokens)
-        if drafted := load.drafted_tokens - self._last.drafted_tokens:
-            self._drafted.inc(drafted)
-        if accepted := load.accepted_tokens - self._last.accepted_tokens:
-            self._accepted.inc(accepted)
-        for source, tokens in load.prompt_tokens.items():
-            if new := tokens - self._last.prompt_tokens.get(source, 0):
-                self._prompts.inc(new, {"source": source})
-        if orphaned > self._last_orphaned:
-            self._orphaned.inc(orphaned - self._last_orphaned)
-        self._last, self._last_orphaned = load, orphaned

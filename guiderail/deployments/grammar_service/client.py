@@ -7,7 +7,6 @@ from itertools import product
 from typing import Any
 
 from cachetools import LRUCache
-from ray.serve import metrics
 from ray.serve.exceptions import BackPressureError
 
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, call_with_retry, detached
@@ -18,7 +17,7 @@ from guiderail.deployments.messages import (
     encode,
     grammar_replies,
 )
-from guiderail.deployments.metrics import start_at_zero
+from guiderail.deployments.metrics import counter
 from guiderail.deployments.settings import GrammarSettings
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.constraint import Constraint, ConstraintType
@@ -32,6 +31,7 @@ REPLACEMENT_WAIT_S = 90.0
 _KNOWN_KEYS = 20_000
 _MOST_CALLS_BEHIND = 256
 _LONGEST_CALL_S = 3600.0
+_LOOKUPS = counter("grammar_lookups", "By whether the service had to be asked.", "type", "result")
 
 
 class GrammarClient:
@@ -48,13 +48,8 @@ class GrammarClient:
         self._checked_at: LRUCache[str, float] = LRUCache(_KNOWN_KEYS)
         self._quick: LRUCache[str, bool] = LRUCache(_KNOWN_KEYS)
         self._calls: dict[str, asyncio.Task[RequestError | None]] = {}
-        self._lookups = metrics.Counter(
-            "guiderail_grammar_lookups",
-            "Constrained requests, by whether the preprocessor had to ask the grammar service",
-            tag_keys=("type", "result"),
-        )
         for kind, result in product(ConstraintType, ("known", "asked")):
-            start_at_zero(self._lookups, type=kind.value, result=result)
+            _LOOKUPS.labels(kind, result)
 
     async def ensure(
         self, request_id: str, model: str, table_digest: str, constraint: Constraint
@@ -65,8 +60,7 @@ class GrammarClient:
         """
         key = constraint.key(table_digest)
         checked_at = self._checked_at.get(key)
-        result = "asked" if checked_at is None else "known"
-        self._lookups.inc(tags={"type": constraint.type.value, "result": result})
+        _LOOKUPS.labels(constraint.type, "asked" if checked_at is None else "known").inc()
         if checked_at is not None and time.monotonic() - checked_at < RECHECK_S:
             return self._quick.get(key, False)
         goes_ahead = checked_at is None and self._needs_no_verdict(key, constraint)

@@ -5,12 +5,10 @@ import logging
 from itertools import product
 from typing import Any
 
-from ray.serve import metrics
-
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_service.client import NOT_READY
 from guiderail.deployments.messages import GrammarReady, Refusal, encode, grammar_requests
-from guiderail.deployments.metrics import start_at_zero
+from guiderail.deployments.metrics import counter, publish_ours
 from guiderail.deployments.settings import FrontSettings, redis_url_on_node
 from guiderail.errors import RequestError
 from guiderail.grammar_cache.cache import GrammarCache
@@ -22,13 +20,14 @@ from guiderail.grammar_cache.token_table import TokenTable
 
 logger = logging.getLogger("ray.serve")
 
-_COUNTERS = {
+_COUNTED = {
     "hits": "Grammars that the service found compiled, or being compiled",
     "misses": "Grammars that the service had not seen",
     "compiles": "Grammars that the service compiled",
     "refusals": "Grammars that failed to compile, or passed a limit",
     "compile_seconds": "Processor time that the service spent compiling",
 }
+_COUNTERS = {name: counter(f"grammar_{name}", words, "type") for name, words in _COUNTED.items()}
 
 
 class GrammarService:
@@ -40,16 +39,13 @@ class GrammarService:
         self._tables: dict[str, TokenTable] = {}
         self._held_digests: set[str] = set()
         self._updating = asyncio.Lock()
-        self._counters = {
-            name: metrics.Counter(f"guiderail_grammar_{name}", description, tag_keys=("type",))
-            for name, description in _COUNTERS.items()
-        }
-        for counter, kind in product(self._counters.values(), ConstraintType):
-            start_at_zero(counter, type=kind.value)
+        for one, kind in product(_COUNTERS.values(), ConstraintType):
+            one.labels(kind)
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
         """Serve awaits this before the replica is ready, so no request waits for a cold child."""
         settings = FrontSettings.model_validate(config)
+        publish_ours()
         await self._configure_cache(settings)
         await self._catalog.update(settings.models)
         tables = {}
@@ -84,7 +80,7 @@ class GrammarService:
         if old is not None and old.redis_url == redis_url:
             old.limits, old.expiry_s = limits, grammars.expiry_s
             return
-        self._cache = GrammarCache(self._pool, redis_url, limits, grammars.expiry_s, self._count)
+        self._cache = GrammarCache(self._pool, redis_url, limits, grammars.expiry_s, _count)
         if old is not None:
             await old.settle()
             await old.close()
@@ -111,5 +107,6 @@ class GrammarService:
             await self._pool.set_tables(by_digest)
             self._held_digests = set(by_digest)
 
-    def _count(self, kind: ConstraintType, name: str, amount: float) -> None:
-        self._counters[name].inc(amount, tags={"type": kind.value})
+
+def _count(kind: ConstraintType, name: str, amount: float) -> None:
+    _COUNTERS[name].labels(kind).inc(amount)

@@ -17,7 +17,7 @@ from guiderail.deployments.ingress.record import Entry
 from guiderail.deployments.ingress.records.guards import Guards
 from guiderail.deployments.ingress.records.inquiries import Inquiries
 from guiderail.deployments.ingress.records.ledger import BATCH_S, NO_KEY, Filing, Ledger
-from guiderail.deployments.ingress.records.meters import ArmTotals, Meters
+from guiderail.deployments.ingress.records.meters import LOST_RECORDS, ArmTotals, Meters
 from guiderail.deployments.ingress.records.runs import note_run, rounded
 from guiderail.deployments.ingress.routing.replica_order import REASONS_TO_MOVE
 from guiderail.deployments.ingress.streams.run import EngineRun
@@ -33,14 +33,14 @@ _to_json = msgspec.json.Encoder().encode
 
 
 class Accounts:
-    """The log, the counters and Redis hear of requests in batches."""
+    """The log and Redis hear of requests in batches."""
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[Entry], None]] = []
         """Each gets every request once, with its record complete."""
         self.revisions: dict[str, str] = {}
         self._meters = Meters()
-        self._ledger = Ledger(self._meters.count_lost)
+        self._ledger = Ledger(LOST_RECORDS.inc)
         self.guards = Guards(self._ledger, count_tenants)
         self.inquiries = Inquiries(self._ledger, self.guards, self._meters, self._flush)
         self._spans: Spans | None = None
@@ -62,7 +62,7 @@ class Accounts:
         self._meters.expect(route, model)
 
     def totals(self) -> ArmTotals:
-        return self._meters.totals()
+        return {arm: dict(amounts) for arm, amounts in self._meters.totals.items()}
 
     def closed(self, entry: Entry, run: EngineRun) -> None:
         if run.counts:
@@ -103,7 +103,6 @@ class Accounts:
         if batch:
             logger.info("Ended requests:\n%s", "\n".join(filing.text for filing in batch))
             self._ledger.file(batch)
-        self._meters.publish()
 
     async def _trace_to(self, endpoint: str | None) -> None:
         if endpoint != self._otlp_endpoint:

@@ -9,6 +9,7 @@ from guiderail.deployments.ingress.http.app import create_app
 from guiderail.deployments.ingress.http.background_responses import BackgroundResponses
 from guiderail.deployments.ingress.pipeline import ClusterPipeline
 from guiderail.deployments.ingress.records.meters import ArmTotals
+from guiderail.deployments.metrics import publish_ours
 from guiderail.deployments.pressure import CALLS
 from guiderail.deployments.settings import FrontSettings
 
@@ -25,6 +26,7 @@ class Ingress:
     async def reconfigure(self, config: dict[str, Any]) -> None:
         await self._pipeline.configure(FrontSettings.model_validate(config))
         self._pipeline.watch_troubles()
+        publish_ours()
         self._background.writers.look_out()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

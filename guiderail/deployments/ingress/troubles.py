@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
-from ray.serve.metrics import Gauge
-
 from guiderail.deployments.ingress.contract import Troubles
 from guiderail.deployments.ingress.routing.view import PoolView, ReplicaView
+from guiderail.deployments.metrics import gauge
 
 _PERIOD_S = 1.0
 _KINDS = ("missing_models", *Troubles.__annotations__)
+_TROUBLE = gauge("trouble", "1 while /health names it.", "kind")
 
 
 def pools_with(
@@ -24,9 +24,8 @@ def pools_with(
 
 
 async def publish_troubles(look: Callable[[], Awaitable[Mapping[str, object]]]) -> None:
-    gauge = Gauge("guiderail_trouble", "1 while /health names it.", tag_keys=("kind",))
     while True:
         found = await look()
         for kind in _KINDS:
-            gauge.set(float(kind in found), tags={"kind": kind})
+            _TROUBLE.labels(kind).set(kind in found)
         await asyncio.sleep(_PERIOD_S)

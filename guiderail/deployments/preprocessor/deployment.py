@@ -13,14 +13,13 @@ import numpy
 from cachetools import LRUCache
 from msgspec import Raw
 from msgspec.structs import replace
-from ray.serve.metrics import Counter
 
 from guiderail.deployments import messages
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_service.client import GrammarClient
 from guiderail.deployments.linked import Linked
 from guiderail.deployments.messages import PrepareRequest, Refusal
-from guiderail.deployments.metrics import start_at_zero
+from guiderail.deployments.metrics import counter, publish_ours
 from guiderail.deployments.preprocessor.child_process import end_idle_children, in_child
 from guiderail.deployments.preprocessor.lark_tools import inexpressible, lark_grammars, unbound
 from guiderail.deployments.preprocessor.preparation import (
@@ -42,6 +41,7 @@ _MOST_NAMED_GRAMMARS = 8
 # Below this, a prompt renders in about the time that handing it to a thread would take.
 _SMALL_REQUEST_BYTES = 4096
 _MOST_IN_THREADS = 512
+_LOOSENED = counter("loosened_grammars", "Tool grammars that fell back to names only.", "model")
 
 T = TypeVar("T")
 
@@ -55,11 +55,6 @@ class Preprocessor(Linked):
         self._constraints: LRUCache[tuple[Family, bytes], Constraint] = LRUCache(
             _KEPT_SPEC_CHARACTERS, getsizeof=lambda constraint: len(constraint.spec) + 500
         )
-        self._loosened = Counter(
-            "guiderail_loosened_grammars",
-            "Requests whose tool grammar was refused, and fell back to names only.",
-            tag_keys=("model",),
-        )
 
     async def reconfigure(self, config: dict[str, Any]) -> None:
         settings = FrontSettings.model_validate(config)
@@ -68,7 +63,8 @@ class Preprocessor(Linked):
         self._constraints.clear()  # These two would keep a removed model's tokenizer.
         end_idle_children()
         for model in self._catalog.models:
-            start_at_zero(self._loosened, model=model)
+            _LOOSENED.labels(model)
+        publish_ours()
 
     async def prepare(self, payload: bytes) -> Any:
         request = messages.prepare_requests.decode(payload)
@@ -147,7 +143,7 @@ class Preprocessor(Linked):
                 continue
             if refusal:
                 logger.warning("Request %s: only tool names are constrained", request.request_id)
-                self._loosened.inc(tags={"model": request.model})
+                _LOOSENED.labels(request.model).inc()
             return constraint, quick
         assert refusal is not None
         param = prompt.answer.param if prompt.answer else "tools"

@@ -1,11 +1,11 @@
 import asyncio
 import time
-from unittest.mock import patch
 
 from msgspec.structs import replace
 
 from guiderail.deployments.ingress import troubles
 from guiderail.deployments.ingress.routing.view import FRESH_S
+from guiderail.deployments.metrics import OURS
 from tests.support.tenant_ingresses import two_ingresses, until
 
 
@@ -24,9 +24,10 @@ async def test_the_gauge_is_set_for_each_kind_of_trouble():
     async def look():
         return {"silent_models": ["m"]}
 
-    with patch.object(troubles.Gauge, "set") as set_gauge:
-        publisher = asyncio.create_task(troubles.publish_troubles(look))
-        await until(lambda: set_gauge.called)
-        publisher.cancel()
-    values = {call.kwargs["tags"]["kind"]: call.args[0] for call in set_gauge.call_args_list}
-    assert (values["silent_models"], values["missing_models"], sum(values.values())) == (1, 0, 1)
+    def value(kind):
+        return OURS.get_sample_value("guiderail_trouble", {"kind": kind})
+
+    publisher = asyncio.create_task(troubles.publish_troubles(look))
+    await until(lambda: value("silent_models") == 1)
+    publisher.cancel()
+    assert value("missing_models") == value("redis_is_down") == 0

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from ray.serve.metrics import Gauge
 from redis.asyncio import Redis
 
 from guiderail import limits
@@ -18,12 +17,14 @@ from guiderail.deployments.ingress.record import Record
 from guiderail.deployments.ingress.records.ledger import PREFIX, Ledger
 from guiderail.deployments.ingress.verdict.blame import Judgement, judge, watches
 from guiderail.deployments.ingress.verdict.conversations import Watch
+from guiderail.deployments.metrics import gauge
 from guiderail.deployments.settings import AuthSettings, FrontSettings, Guard
 from guiderail.errors import RequestError
 
 logger = logging.getLogger("ray.serve")
 
 LOOK_S = 1.0
+_TRIPPED = gauge("guard_tripped", "1 while a guard holds this arm at zero.", "route", "model")
 
 
 @dataclass
@@ -42,11 +43,6 @@ class Guards:
         self._posts: dict[str, _Post] = {}
         self._settings = FrontSettings(models={})
         self._watcher: asyncio.Task[None] | None = None
-        self._tripped = Gauge(
-            "guiderail_guard_tripped",
-            "1 while a guard holds this arm's weight at zero.",
-            tag_keys=("route", "model"),
-        )
 
     async def configure(self, settings: FrontSettings) -> None:
         """A new ingress hears of the guards that have tripped before it takes a request."""
@@ -86,11 +82,12 @@ class Guards:
         while True:
             await asyncio.sleep(LOOK_S)
             await self._look(self._settings, self._posts)
+            _TRIPPED.clear()
             for route, arms in self._settings.routes.items():
                 post = self._posts.get(route)
                 held = post.guard.canary if post and post.tripped_at else None
                 for arm in arms:
-                    self._tripped.set(float(arm == held), tags={"route": route, "model": arm})
+                    _TRIPPED.labels(route, arm).set(arm == held)
 
     async def _look(self, settings: FrontSettings, posts: Mapping[str, _Post]) -> None:
         """Without Redis or the keys file, each guard stays as it is."""

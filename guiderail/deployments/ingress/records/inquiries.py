@@ -57,7 +57,7 @@ class Inquiries:
             raise invalid("request_id", "or session_id is required, and not both")
         for place in scored:
             if place.placing == "weighted":
-                self._meters.count_score(place.route, place.arm, feedback.score)
+                self._meters.add(place.route, place.arm, scores=1, score_points=feedback.score)
 
     async def compare(self, route: str, caller: Caller) -> dict[str, Any]:
         settings = self.settings

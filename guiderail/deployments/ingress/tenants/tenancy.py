@@ -11,11 +11,11 @@ from guiderail.deployments.ingress.record import Entry
 from guiderail.deployments.ingress.spare_redis import SpareRedis
 from guiderail.deployments.ingress.streams.run import EngineRun
 from guiderail.deployments.ingress.streams.turn import Assignment
+from guiderail.deployments.ingress.tenants import usage
 from guiderail.deployments.ingress.tenants.buckets import Bucket
 from guiderail.deployments.ingress.tenants.concurrency import LEASE_S, Concurrency
 from guiderail.deployments.ingress.tenants.ledger import Ledger
 from guiderail.deployments.ingress.tenants.ray_copies import RayCopies
-from guiderail.deployments.ingress.tenants.usage import UsageMetrics, amounts_of, usage_report
 from guiderail.deployments.settings import NO_TENANT, Quotas, ServingSettings, redis_url_on_node
 
 Prepare = Callable[[str], Awaitable[Sequence[Assignment]]]
@@ -47,14 +47,13 @@ class Tenancy:
         self._concurrency = Concurrency(self._redis)
         self._bucket = cache(partial(Bucket, self._redis))
         self._ledger = Ledger(copies)
-        self._metrics = UsageMetrics()
         self._chores: list[asyncio.Task[None]] = []
 
     def configure(self, settings: ServingSettings) -> None:
         self._settings = settings
         for redis in (self._redis, self._ledger.redis):
             redis.use(redis_url_on_node(settings.redis_url))
-        self._metrics.expect(settings)
+        usage.expect(settings)
         if not self._chores:
             chores = self._ledger.keep, self._renew, self._recount
             self._chores = [detached(chore(), "tenancy") for chore in chores]
@@ -62,18 +61,17 @@ class Tenancy:
     async def close(self) -> None:
         for chore in self._chores:
             chore.cancel()
-        self._metrics.publish()
         await self._ledger.write(is_last=True)
 
     async def admit(self, tenant: str | None, turns: int, *, taken_over: bool = False) -> Ticket:
         """Raises OverQuota. Whoever gets the ticket must `settle` it."""
         name, limits = tenant or NO_TENANT, self._settings.tenant(tenant).limits
-        ticket = Ticket(name, self._metrics.label(name), turns, limits, taken_over)
+        ticket = Ticket(name, usage.label_of(name, self._settings), turns, limits, taken_over)
         if not taken_over:
             await self._enter(ticket)
         elif limits.concurrent:
             self._concurrency.add(name, turns)
-        self._metrics.under_way[ticket.label] += turns
+        usage.TURNS.labels(ticket.label).inc(turns)
         return ticket
 
     def metered(self, ticket: Ticket, prepare: Prepare, n: int) -> Prepare:
@@ -94,25 +92,25 @@ class Tenancy:
         return prepare_and_take
 
     def settle(self, ticket: Ticket, run: EngineRun) -> None:
-        self._metrics.under_way[ticket.label] -= ticket.turns
+        usage.TURNS.labels(ticket.label).dec(ticket.turns)
         if ticket.limits.concurrent:
             self._concurrency.add(ticket.tenant, -ticket.turns)
         if run.counts and (limit := ticket.limits.tokens_per_minute):
-            usage = run.usage if run.course.accepted else None
-            used = usage.prompt_tokens + usage.completion_tokens if usage else 0
+            spent = run.usage if run.course.accepted else None
+            used = spent.prompt_tokens + spent.completion_tokens if spent else 0
             bucket = self._bucket(ticket.tenant, "tokens_per_minute", limit)
             bucket.charge(used - ticket.tokens_taken, self._ingresses)
 
     def count(self, entry: Entry) -> None:
         record = entry.record
-        if record.arm and (amounts := amounts_of(record)):
+        if record.arm and (amounts := usage.amounts_of(record)):
             tenant = record.tenant or NO_TENANT
             self._ledger.add(tenant, record.arm, amounts)
-            self._metrics.add(tenant, record.arm, amounts)
+            usage.count(usage.label_of(tenant, self._settings), record.arm, amounts)
 
     async def usage(self) -> dict[str, Any]:
         totals, is_whole = await self._ledger.read()
-        return {"tenants": usage_report(totals, self._settings), "since_start_only": not is_whole}
+        return {"tenants": usage.report(totals, self._settings), "since_start_only": not is_whole}
 
     async def _enter(self, ticket: Ticket) -> None:
         most, limit = ticket.limits.concurrent, ticket.limits.requests_per_minute
@@ -131,7 +129,6 @@ class Tenancy:
         while True:
             await asyncio.sleep(LEASE_S / 10)
             self._concurrency.renew()
-            self._metrics.publish()
 
     async def _recount(self) -> None:
         """All the time, so that the number is there when Redis fails."""

@@ -4,18 +4,16 @@ import asyncio
 import subprocess
 import time
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import msgspec
 import pytest
 import redis as redis_py
-from ray.serve.metrics import Counter
 
 from guiderail.cluster.client.usage import print_usage
 from guiderail.cluster.local.ports import free_ports
 from guiderail.cluster.local.private_redis import prepare_redis, redis_error
-from guiderail.deployments.ingress.tenants import ledger
-from guiderail.deployments.ingress.tenants.usage import UNLISTED, UsageMetrics
+from guiderail.deployments.ingress.tenants import ledger, usage
+from guiderail.deployments.metrics import OURS
 from guiderail.deployments.settings import FrontSettings
 from tests.support.tenant_ingresses import CACHED_TOKENS, two_ingresses, until
 from tests.support.traffic import wait_until
@@ -132,23 +130,20 @@ async def test_old_pages_are_folded_into_one_by_ingresses_that_race(tmp_path, re
 
 
 def test_only_the_configs_tenants_have_a_label_of_their_own():
-    metrics = UsageMetrics()
-    metrics.expect(FrontSettings(models={}, tenants={"a": {}}))
-    assert list(map(metrics.label, ("a", "(none)", "b"))) == ["a", "(none)", UNLISTED]
+    settings = FrontSettings(models={}, tenants={"a": {}})
+    labels = [usage.label_of(tenant, settings) for tenant in ("a", "(none)", "b")]
+    assert labels == ["a", "(none)", usage.UNLISTED]
 
 
-def test_each_figure_raises_its_own_series():
-    metrics = UsageMetrics()
-    metrics.add("b", "m", {"requests": 1, "prompt_tokens": 9, "cached_tokens": 0, "over_quota": 2})
-    with patch.object(Counter, "inc", autospec=True) as inc:
-        metrics.publish()
-    raised = [(one.args[0].info["name"], one.args[1], one.kwargs["tags"]) for one in inc.mock_calls]
-    whose = {"tenant": UNLISTED, "model": "m"}
-    assert raised == [
-        ("guiderail_tenant_requests", 1, whose | {"outcome": "served"}),
-        ("guiderail_tenant_tokens", 9, whose | {"kind": "prompt"}),
-        ("guiderail_tenant_requests", 2, whose | {"outcome": "over_quota"}),
-    ]
+def test_each_figure_has_its_own_series_which_starts_at_zero():
+    def values(name, label, *kinds):
+        series = [{"tenant": "a", "model": "counted", label: kind} for kind in kinds]
+        return [OURS.get_sample_value(f"guiderail_tenant_{name}_total", one) for one in series]
+
+    usage.expect(FrontSettings(models={"counted": {"source": "x"}}, tenants={"a": {}}))
+    usage.count("a", "counted", {"requests": 1, "prompt_tokens": 9, "over_quota": 2})
+    assert values("requests", "outcome", "served", "over_quota", "overloaded") == [1, 2, 0]
+    assert values("tokens", "kind", "prompt", "cached", "completion", "reasoning") == [9, 0, 0, 0]
 
 
 def test_the_private_redis_opens_an_earlier_snapshot_and_survives_a_kill(tmp_path, redis):

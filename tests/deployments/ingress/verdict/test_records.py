@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -10,6 +11,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from guiderail import limits
 from guiderail.cluster.client.explain import explained
+from guiderail.deployments.metrics import OURS
 from tests.support.otlp import attributes, otlp_receiver
 from tests.support.recorded_front import sessions_on
 from tests.support.tenant_ingresses import until
@@ -125,12 +127,13 @@ async def test_a_malformed_request_counts_for_the_arm_that_its_opening_draws(fro
     assert {arm for arm, _ in places} == {"m", "next"}
 
 
-async def test_every_error_is_counted_by_its_status(front, monkeypatch):
-    (ingress, _), counted = front.front.ingresses, []
-    counter = ingress.pipeline.accounts._meters._counters["error_replies"]
-    monkeypatch.setattr(
-        counter, "inc", lambda count, tags: counted.extend([tags["status"]] * count)
-    )
+async def test_every_error_is_counted_by_its_status(front):
+    def counted():
+        (errors,) = (one for one in OURS.collect() if one.name == "guiderail_error_replies")
+        totals = (one for one in errors.samples if one.name.endswith("_total"))
+        return Counter({one.labels["status"]: one.value for one in totals})
+
+    (ingress, _), before = front.front.ingresses, counted()
     front.engines.fails = lambda model, request: True
     await ingress.ask("a", n=0)
     await ingress.ask("nobody")
@@ -139,7 +142,7 @@ async def test_every_error_is_counted_by_its_status(front, monkeypatch):
     assert (await ingress.ask("a", stream=True)).status_code == 200
     await ingress.get("a", "/live")
     assert len(await front.logged()) == 5
-    assert sorted(counted) == ["400", "401", "404", "500", "500"]
+    assert counted() - before == {"400": 1, "401": 1, "404": 1, "500": 2}
 
 
 async def test_an_id_neither_overwrites_nor_reveals_another_tenants_record(front):
