@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from guiderail.deployments.replica_order import order_replicas
+
 from guiderail.deployments.engine.residents import Residents, Visit
-from guiderail.deployments.ingress.routing.replica_order import Need, order_replicas, pick
+from guiderail.deployments.ingress.routing.replica_order import Need, pick
 from guiderail.deployments.ingress.routing.view import Outline, PoolView, ReplicaView
 from guiderail.deployments.marks import BLOCK_TOKENS, CHECKSUM_BITS
 from guiderail.deployments.messages import EngineLoad

@@ -1,7 +1,8 @@
 """Released names that today's code does not use, or calls otherwise. See `alias_table.py`."""
 
 import json
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,11 +12,13 @@ from guiderail.cluster.client.dashboard import Dashboard
 from guiderail.cluster.client.preflight import review_on_cluster, setting_fault, source_fault
 from guiderail.cluster.config.cluster_config import Config
 from guiderail.cluster.errors import SettingError
+from guiderail.deployments.engine.speculation.selection import speculation
 from guiderail.deployments.ingress.contract import Pipeline
 from guiderail.deployments.ingress.http import app, bodies, stored_responses
 from guiderail.deployments.ingress.http.response_store import ResponseStore
+from guiderail.deployments.ingress.routing.replica_order import much_busier, tie_rank
 from guiderail.deployments.messages import EngineRequest
-from guiderail.deployments.settings import Device, FrontSettings
+from guiderail.deployments.settings import Device, EngineSettings, FrontSettings
 from guiderail.parsers.conversation import Conversation
 from guiderail.parsers.dialects.anthropic import decoder as anthropic
 from guiderail.parsers.dialects.chat import decoder as chat
@@ -134,3 +137,20 @@ class ContentBlock(anthropic.ContentBlock, metaclass=_InReleasedOrder):
         "type text source title context thinking signature id name input tool_use_id content "
         "is_error tool_name"
     )
+
+
+def order_replicas(
+    loads: Mapping[str, int], affinity: str | None, avoid: Collection[str]
+) -> list[str]:
+    too_busy = much_busier(load for replica, load in loads.items() if replica not in avoid)
+
+    def rank(replica: str) -> tuple[bool, int, bytes]:
+        if affinity is None:
+            return replica in avoid, loads[replica], random.randbytes(4)
+        return replica in avoid, *tie_rank(replica, loads[replica], affinity, too_busy)
+
+    return sorted(loads, key=rank)
+
+
+def speculative_config(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
+    return speculation(settings, device).config

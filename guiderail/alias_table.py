@@ -47,7 +47,9 @@ MOVED = {
         "deployments.engine.sampling_rules deployments.engine.core.grammar_order"
     ),
     "deployments.engine.scheduler": "deployments.engine.core.scheduler",
-    "deployments.engine.speculation.config": "deployments.engine.speculation.selection",
+    "deployments.engine.speculation.config": (
+        "deployments.engine.speculation.selection speculative_config=alias_forms.speculative_config"
+    ),
     "deployments.engine.speculation.grammar_drafts": "deployments.engine.core.grammar_drafts",
     "deployments.grammar_client": "deployments.grammar_service.client",
     "deployments.grammar_service": "deployments.grammar_service.deployment",
@@ -124,7 +126,7 @@ MOVED = {
     "deployments.ingress.turn": "deployments.ingress.streams.turn",
     "deployments.preparation": "deployments.preprocessor.preparation",
     "deployments.preprocessor": "deployments.preprocessor.deployment",
-    "deployments.replica_order": "deployments.ingress.routing.replica_order",
+    "deployments.replica_order": "order_replicas=alias_forms.order_replicas",
     "deployments.replica_router": "deployments.ingress.routing.replica_router",
     "parsers.chat_template": (
         "parsers.checkpoint.chat_template declared_tools=alias_forms.declared_tools"

@@ -1,6 +1,8 @@
 from collections import Counter
 
-from guiderail.deployments.ingress.routing.replica_order import Need, order_replicas, pick
+from guiderail.deployments.replica_order import order_replicas
+
+from guiderail.deployments.ingress.routing.replica_order import Need, pick
 from guiderail.deployments.ingress.routing.view import FRESH_S, Outline, PoolView
 from guiderail.deployments.messages import EngineLoad
 

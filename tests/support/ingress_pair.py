@@ -147,7 +147,10 @@ class Ingress:
     def __init__(self, site):
         self.site, self.engines = site, Engines(site)
         parts = dict.fromkeys(("Pools", "Prompts", "Catalog"), lambda *_: self.engines)
-        with patch.multiple(pipeline, **parts, RayCopies=Copies, _count_ingresses=site.count):
+        with (
+            patch.multiple(pipeline, **parts, RayCopies=Copies),
+            patch.object(pipeline.Census, "ingresses", lambda _: len(site.all)),
+        ):
             self.pipeline = pipeline.ClusterPipeline(None, None)
         self.pipeline.accounts.listeners.append(lambda entry: site.ended.append(entry.record))
         background = BackgroundResponses(self.pipeline, lambda: site.settings)
@@ -253,9 +256,6 @@ class Site:
         await ingress.pipeline.configure(self.settings)
         ingress.writers.look_out()
         return ingress
-
-    async def count(self):
-        return len(self.all)
 
     def runs(self):
         """The records of the requests that were given a model."""

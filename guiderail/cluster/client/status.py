@@ -238,6 +238,13 @@ def table_of(headers: Iterable[str], rows: Iterable[list[Any]]) -> Table:
     return table
 
 
+def print_figures(names: list[str], figures: Iterable[str], rows: Iterable[list[Any]]) -> None:
+    table = table_of([*names, *figures], rows)
+    for column in table.columns[len(names) :]:
+        column.justify = "right"
+    Console(width=1000).print(table)  # At a narrow terminal's own width, a figure would be cut.
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{round(value, 2):g}"

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console
-
-from guiderail.cluster.client.status import table_of
+from guiderail.cluster.client.status import print_figures
 from guiderail.cluster.manifests.serve_config import Json
 
 _COLUMNS = {
@@ -25,11 +23,7 @@ def print_usage(usage: Json, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(usage, indent=2))
     else:
-        figures = table_of(["Tenant", "Model", *_COLUMNS.values()], _rows(usage["tenants"]))
-        for column in figures.columns[2:]:
-            column.justify = "right"
-        # At a narrow terminal's own width, a figure would be cut.
-        Console(highlight=False, markup=False, width=1000).print(figures)
+        print_figures(["Tenant", "Model"], _COLUMNS.values(), _rows(usage["tenants"]))
     if usage["since_start_only"]:
         print("warning: without Redis, this has only the cluster's recent usage", file=sys.stderr)
 

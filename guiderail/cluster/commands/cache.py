@@ -42,16 +42,13 @@ def stats(
         print(json.dumps(by_type, indent=2))
         return
 
-    from rich.console import Console
-    from rich.table import Table
+    from guiderail.cluster.client.status import print_figures
 
-    table = Table("", box=None)
-    for kind in by_type:
-        table.add_column(kind, justify="right")
+    rows = []
     for name in next(iter(by_type.values())):
         places = 2 if name.endswith("seconds") else 0
-        table.add_row(name, *(f"{figures[name]:,.{places}f}" for figures in by_type.values()))
-    Console(width=120).print(table)
+        rows.append([name, *(f"{figures[name]:,.{places}f}" for figures in by_type.values())])
+    print_figures([""], by_type, rows)
 
 
 @app.command()

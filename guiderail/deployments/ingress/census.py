@@ -31,6 +31,9 @@ class Census:
         """The deployments that have fewer running replicas than their `min`."""
         return [name for name, count in self._running.items() if count < self._least.get(name, 0)]
 
+    def ingresses(self) -> int:
+        return self._running.get("Ingress") or 1
+
     def _count(self, name: str, targets: Any) -> None:
         self._running[name] = len(targets.running_replicas)
 

@@ -59,10 +59,10 @@ class ClusterPipeline:
         self._prompts = Prompts(preprocessor, self._catalog, self.context)
         self.accounts = Accounts()
         self.records = self.accounts.inquiries
-        self.tenancy = Tenancy(RayCopies(), _count_ingresses)
+        self._census = Census()
+        self.tenancy = Tenancy(RayCopies(), self._census.ingresses)
         self.accounts.listeners.append(self.tenancy.count)
         self._redis = RedisWatch()
-        self._census = Census()
         self._publisher: asyncio.Task[None] | None = None
 
     async def configure(self, settings: FrontSettings) -> None:
@@ -186,9 +186,10 @@ class ClusterPipeline:
 
     async def status(self) -> dict[str, Any]:
         settings, guards = self.settings, self.accounts.guards
+        ingresses = serve.get_deployment_handle("Ingress", FRONT_APP, _check_exists=False)
         guarded, totals, caches, *loads = await asyncio.gather(
             guards.report(),
-            _ingresses_totals(),
+            broadcast(ingresses, "arm_totals"),
             broadcast(self._grammar_service, "stats"),
             *map(self._pools.loads, _pool_names(settings)),
         )
@@ -252,15 +253,6 @@ class ClusterPipeline:
             return 0
         replicas = self._pools.view(model).replicas.values()
         return sum(one.has_files(digest) and one.serving_since is not None for one in replicas)
-
-
-async def _ingresses_totals() -> list[Any]:
-    ingress = serve.get_deployment_handle("Ingress", FRONT_APP, _check_exists=False)
-    return await broadcast(ingress, "arm_totals")
-
-
-async def _count_ingresses() -> int:
-    return len(await _ingresses_totals())
 
 
 def _pool_names(settings: FrontSettings) -> list[str]:

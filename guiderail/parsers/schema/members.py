@@ -31,23 +31,17 @@ class ObjectFormat:
     """The rest of a member whose value is a string, from its rules in a given spelling."""
 
 
+@dataclass
 class Members:
-    """The objects of one schema. Only with `strings` are keys held to patterns, and counted."""
+    """The objects of one schema."""
 
-    def __init__(
-        self,
-        rules: Rules,
-        resolver: Resolver,
-        strings: StringRules | None,
-        is_mistake: Callable[[Schemas], bool],
-        large: LargeObjects,
-    ) -> None:
-        """A key whose schemas admit nothing by mistake takes any value."""
-        self._rules = rules
-        self._resolver = resolver
-        self._strings = strings
-        self._is_mistake = is_mistake
-        self._large = large
+    _rules: Rules
+    _resolver: Resolver
+    _strings: StringRules | None
+    """Only with these are keys held to patterns, and counted."""
+    _is_mistake: Callable[[Schemas], bool]
+    """A key whose schemas admit nothing by mistake takes any value."""
+    _large: LargeObjects
 
     def whole(
         self, shape: Shape, written: ObjectFormat, *, closed: bool, ordered: bool

@@ -53,8 +53,7 @@ class OtherKeys:
         """`quoting` is for a format whose keys have escapes."""
         self._rules = rules
         self._syntax = syntax
-        self._departures: dict[frozenset[str], str] = {}
-        self._letter = cache(self._new_letter)
+        self._departure, self._letter = cache(self._new_departure), cache(self._new_letter)
         self.quoting = quoting or Quoting(
             plain=syntax.plain,
             close=rules.shared(syntax.key_end),
@@ -97,20 +96,17 @@ class OtherKeys:
         letters = (_IN_WORDS & self._syntax.plain).as_class()
         return self._rules.add(f"{letters}* {self._rules.endless()}")
 
-    def _departure(self, taken: frozenset[str]) -> str:
+    def _new_departure(self, taken: frozenset[str]) -> str:
         """The rest of a key that starts with none of `taken`, where "" stands for its end.
 
         With a shared rule for each first character, the vocabulary is walked once for all keys.
         A name with a rarer character shares that rule with other keys, and so is not guarded.
         """
-        if taken not in self._departures:
-            options = []
-            for group in self._groups:
-                if free := [rule for start, rule in group.items() if start not in taken]:
-                    options.append(self._rules.choice(free))
-            ends = [] if "" in taken else [self._syntax.key_end]
-            self._departures[taken] = self._rules.choice(options + ends)
-        return self._departures[taken]
+        options = []
+        for group in self._groups:
+            if free := [rule for start, rule in group.items() if start not in taken]:
+                options.append(self._rules.choice(free))
+        return self._rules.choice(options + ([] if "" in taken else [self._syntax.key_end]))
 
     @cached_property
     def _groups(self) -> list[dict[str | None, str]]:

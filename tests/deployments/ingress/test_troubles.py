@@ -1,9 +1,11 @@
 import asyncio
 import time
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
 from guiderail.deployments.ingress import troubles
+from guiderail.deployments.ingress.census import Census
 from guiderail.deployments.ingress.routing.view import FRESH_S
 from guiderail.deployments.metrics import OURS
 from tests.support.tenant_ingresses import two_ingresses, until
@@ -31,3 +33,12 @@ async def test_the_gauge_is_set_for_each_kind_of_trouble():
     await until(lambda: value("silent_models") == 1)
     publisher.cancel()
     assert value("missing_models") == value("redis_is_down") == 0
+
+
+def test_an_ingress_counts_itself_until_the_controller_lists_any():
+    census = Census()
+    counts = [census.ingresses()]
+    for name, running in (("Ingress", 0), ("Preprocessor", 5), ("Ingress", 3)):
+        census._count(name, SimpleNamespace(running_replicas=[None] * running))
+        counts.append(census.ingresses())
+    assert counts == [1, 1, 1, 3]

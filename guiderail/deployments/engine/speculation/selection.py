@@ -38,10 +38,6 @@ def chosen_algorithm(settings: EngineSettings) -> Registered | None:
     return Registry().find(method)
 
 
-def speculative_config(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
-    return speculation(settings, device).config
-
-
 def speculation(settings: EngineSettings, device: Device, *, on_v1: bool = False) -> Speculation:
     """`on_v1` says that vLLM is known to take its V1 runner."""
     algorithm = chosen_algorithm(settings)

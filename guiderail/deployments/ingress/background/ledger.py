@@ -13,6 +13,7 @@ Each change is one script, which checks the writer and goes by Redis's clock alo
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -166,16 +167,12 @@ class Page(NamedTuple):
     is_last: bool
 
 
+@dataclass
 class Ledger:
     """Each method raises RequestError, with status 503, when Redis does not answer in time."""
 
-    def __init__(
-        self,
-        connect: Callable[[], AbstractAsyncContextManager[Redis | None]],
-        settings: Callable[[], FrontSettings],
-    ) -> None:
-        self._connect = connect
-        self._settings = settings
+    _connect: Callable[[], AbstractAsyncContextManager[Redis | None]]
+    _settings: Callable[[], FrontSettings]
 
     @property
     def expiry_s(self) -> float:

@@ -38,7 +38,6 @@ class Follower(Watched):
         self._fetch = fetch
         self._next = start
         self._more_headers = headers
-        self._sent_at = self._loop.time()
 
     async def _run(self, send: Send) -> bytes:
         await self._start_stream(send, self._more_headers)
@@ -68,11 +67,6 @@ class Follower(Watched):
         self._next = max(self._next, page.after)
         if frames:
             await self._send(send, frames)
-
-    async def _send(self, send: Send, frames: bytes) -> None:
-        self._sending_since = self._sent_at = self._loop.time()
-        await send({"type": "http.response.body", "body": frames, "more_body": True})
-        self._sending_since = None
 
 
 def _frames(batches: list[bytes], skipped: int) -> bytes:

@@ -72,20 +72,16 @@ class Reply(Watched):
     async def _stream(self, run: Run, encoder: Encoder, send: Send) -> bytes:
         frames = encoder.opening()
         await self._start_stream(send, run_headers(run))
-        now = self._loop.time
-        last_sent = now()
         try:
             while True:
                 if frames:
-                    self._sending_since = last_sent = now()
-                    await send({"type": "http.response.body", "body": frames, "more_body": True})
-                    self._sending_since = None
+                    await self._send(send, frames)
                 steps = await run.read(KEEP_ALIVE_S)
                 if steps is None:
                     await encoder.commit()
                     return encoder.closing()
                 frames = encoder.frames(steps)
-                if not frames and (not steps or now() - last_sent >= KEEP_ALIVE_S):
+                if not frames and (not steps or self._loop.time() - self._sent_at >= KEEP_ALIVE_S):
                     frames = encoder.keep_alive
         except Exception as failure:
             self._caller.entry.record.fail(failure)

@@ -32,6 +32,7 @@ class Watched(Response):
         self._loop = asyncio.get_running_loop()
         self._client_gone = asyncio.timeout(None)
         self._started = False
+        self._sent_at = self._loop.time()
         self._sending_since: float | None = None
         """Set for as long as a `send` is awaited."""
 
@@ -66,6 +67,11 @@ class Watched(Response):
         self._started = True
         all_headers = [*_STREAM_HEADERS, *headers]
         await send({"type": "http.response.start", "status": 200, "headers": all_headers})
+
+    async def _send(self, send: Send, frames: bytes) -> None:
+        self._sending_since = self._sent_at = self._loop.time()
+        await send({"type": "http.response.body", "body": frames, "more_body": True})
+        self._sending_since = None
 
     async def _listen(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -1,7 +1,6 @@
 """Which engine replica a turn goes to: filter, score, pick. Nothing here changes the view."""
 
 import hashlib
-import random
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -65,12 +64,12 @@ def pick(replicas: Iterable[ReplicaView], need: Need) -> ReplicaView | set[str]:
     if not by_score:
         return reasons
     cheap = cheapest(by_score[min(by_score)], need.prompt, need.now, need.claim)
-    best = {one.name: one for one in cheap}
-    loads = {name: replica.load for name, replica in best.items()}
-    much_busier = _much_busier(loads.values())
-    ranked = [best[name] for name in order_replicas(loads, need.conversation, ())]
+    too_busy = much_busier(one.load for one in cheap)
+    ranked = sorted(
+        cheap, key=lambda one: tie_rank(one.name, one.load, need.conversation, too_busy)
+    )
     homes = (one for one in ranked if one.is_home_of(need.prompt, need.now))
-    return next((one for one in homes if one.load < much_busier), ranked[0])
+    return next((one for one in homes if one.load < too_busy), ranked[0])
 
 
 def reason_for_move(pool: PoolView, chosen: ReplicaView, need: Need) -> str | None:
@@ -88,25 +87,15 @@ def _reason_against(replica: ReplicaView, need: Need) -> str | None:
     return next(against, need.declined.get(replica.name))
 
 
-def _much_busier(loads: Iterable[int]) -> float:
+def much_busier(loads: Iterable[int]) -> float:
     return min(loads, default=0) * _SPARE_SHARE + _SPARE_REQUESTS
 
 
-def order_replicas(
-    loads: Mapping[str, int], affinity: str | None, avoid: Collection[str]
-) -> list[str]:
-    """Breaks ties in cost: by a hash, but the much busier later, and those to avoid last.
+def tie_rank(replica: str, load: int, conversation: str, too_busy: float) -> tuple[int, bytes]:
+    """Breaks ties in cost: by a hash, but the much busier later.
 
     Every ingress ranks replicas alike for one conversation (rendezvous hashing), with no state
     to share, and a replica that comes or goes moves only its own share.
     """
-    much_busier = _much_busier(load for replica, load in loads.items() if replica not in avoid)
-
-    def rank(replica: str) -> tuple[bool, int, bytes]:
-        load = loads[replica]
-        if affinity is None:
-            return replica in avoid, load, random.randbytes(4)
-        draw = hashlib.blake2b(f"{affinity}\n{replica}".encode(), digest_size=8).digest()
-        return replica in avoid, load if load >= much_busier else 0, draw
-
-    return sorted(loads, key=rank)
+    draw = hashlib.blake2b(f"{conversation}\n{replica}".encode(), digest_size=8).digest()
+    return load if load >= too_busy else 0, draw

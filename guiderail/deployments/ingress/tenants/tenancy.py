@@ -20,9 +20,6 @@ from guiderail.deployments.settings import NO_TENANT, Quotas, ServingSettings, r
 
 Prepare = Callable[[str], Awaitable[Sequence[Assignment]]]
 
-_LEAST_RECOUNT_S = 3.0
-_COUNTED_A_SECOND = 4
-
 
 @dataclass
 class Ticket:
@@ -40,9 +37,8 @@ class Ticket:
 class Tenancy:
     _settings: ServingSettings
 
-    def __init__(self, copies: RayCopies, count_ingresses: Callable[[], Awaitable[int]]) -> None:
-        self._count_ingresses = count_ingresses
-        self._ingresses = 1
+    def __init__(self, copies: RayCopies, ingresses: Callable[[], int]) -> None:
+        self._ingresses = ingresses
         self._redis = SpareRedis("Keeping quotas", wait_s=0.5)
         self._concurrency = Concurrency(self._redis)
         self._bucket = cache(partial(Bucket, self._redis))
@@ -55,8 +51,7 @@ class Tenancy:
             redis.use(redis_url_on_node(settings.redis_url))
         usage.expect(settings)
         if not self._chores:
-            chores = self._ledger.keep, self._renew, self._recount
-            self._chores = [detached(chore(), "tenancy") for chore in chores]
+            self._chores = [detached(one(), "tenancy") for one in (self._ledger.keep, self._renew)]
 
     async def close(self) -> None:
         for chore in self._chores:
@@ -85,7 +80,7 @@ class Tenancy:
             if made and not ticket.tokens_taken:
                 tokens = max(1, sum(one.prompt.tokens for one in made[::n]))
                 if not ticket.taken_over:
-                    tokens = await bucket.take(tokens, self._ingresses)
+                    tokens = await bucket.take(tokens, self._ingresses())
                 ticket.tokens_taken = tokens
             return made
 
@@ -99,7 +94,7 @@ class Tenancy:
             spent = run.usage if run.course.accepted else None
             used = spent.prompt_tokens + spent.completion_tokens if spent else 0
             bucket = self._bucket(ticket.tenant, "tokens_per_minute", limit)
-            bucket.charge(used - ticket.tokens_taken, self._ingresses)
+            bucket.charge(used - ticket.tokens_taken, self._ingresses())
 
     def count(self, entry: Entry) -> None:
         record = entry.record
@@ -115,11 +110,11 @@ class Tenancy:
     async def _enter(self, ticket: Ticket) -> None:
         most, limit = ticket.limits.concurrent, ticket.limits.requests_per_minute
         if most:
-            await self._concurrency.enter(ticket.tenant, ticket.turns, most, self._ingresses)
+            await self._concurrency.enter(ticket.tenant, ticket.turns, most, self._ingresses())
         try:
             if limit:
                 bucket = self._bucket(ticket.tenant, "requests_per_minute", limit)
-                await bucket.take(1, self._ingresses)
+                await bucket.take(1, self._ingresses())
         except BaseException:
             if most:
                 self._concurrency.add(ticket.tenant, -ticket.turns)
@@ -129,10 +124,3 @@ class Tenancy:
         while True:
             await asyncio.sleep(LEASE_S / 10)
             self._concurrency.renew()
-
-    async def _recount(self) -> None:
-        """All the time, so that the number is there when Redis fails."""
-        while True:
-            if any(one.limits != Quotas() for one in self._settings.tenants.values()):
-                self._ingresses = await self._count_ingresses() or self._ingresses
-            await asyncio.sleep(max(_LEAST_RECOUNT_S, self._ingresses / _COUNTED_A_SECOND))
