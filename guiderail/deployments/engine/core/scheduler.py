@@ -1,5 +1,6 @@
 """vLLM's `scheduler_cls`: the seam at which EngineCore gets our grammars, masks and drafts."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,6 +27,8 @@ from guiderail.parsers.schema.arguments import common_rules
 # Threads start on demand, one for each request that waits for its grammar, and admission bounds
 # those. With vLLM's few, requests that wait for one costly grammar would hold up all others.
 _GRAMMAR_THREADS = 4096
+# A compile takes every core that it finds, and must leave the streams theirs.
+_NICENESS = 10
 _NO_DRAFT = -1
 
 
@@ -41,7 +44,7 @@ def create_scheduler(*, vllm_config: Any, structured_output_manager: Any, **rest
     loader.warm(setup.warm_keys)
     manager = structured_output_manager
     vllm_version.install_backend(manager, backend := CachedGrammarBackend(vllm_config, loader))
-    manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, thread_name_prefix="grammar")
+    manager.executor = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar", os.nice, (_NICENESS,))
 
     ours: type = MaskScheduler
     if setup.grammar_drafts:
