@@ -90,7 +90,8 @@ def admission(rounds: int) -> Row:
         return request_for(family_of(idle_model()), prompt, max_tokens=1)
 
     async def pauses() -> list[list[float]]:
-        with running_engine(idle_model(), engine=settings) as engine:
+        beside_the_table = {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+        with running_engine(idle_model(), engine=settings, env=beside_the_table) as engine:
             return [
                 [await _longest_turn_ms(engine, request(tokens)) for _ in range(rounds)]
                 for tokens in (_MILLION // 10, _MILLION)

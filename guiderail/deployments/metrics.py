@@ -1,7 +1,4 @@
-"""Metrics are kept by prometheus_client, ours as vLLM's, and copied to Ray's each second.
-
-A call to one of Ray's costs several times as much, and a counter there cannot start at 0.
-"""
+"""Our counters and gauges are kept by prometheus_client, as vLLM's are, and copied to Ray."""
 
 import asyncio
 from collections.abc import Callable, Iterable

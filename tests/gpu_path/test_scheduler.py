@@ -1,5 +1,7 @@
 """Pipelines, preemption and drafts at the real scheduler. The scripted worker checks each mask."""
 
+import os
+
 import pytest
 
 from guiderail.deployments.claims import Claim
@@ -121,3 +123,9 @@ def test_a_resumed_turn_starts_before_those_that_wait():
             core.add(*turn("Hm."), priority=priority)
         core.run()
     assert list(core.finished) == ["request-2", "request-0", "request-1"]
+
+
+def test_a_grammar_is_compiled_at_a_lower_priority_than_the_steps():
+    with driven_core(tiny_glm()) as core:
+        compiling = core.scheduler.structured_output_manager.executor.submit(os.nice, 0)
+        assert compiling.result() == min(os.nice(0) + 10, 19)

@@ -16,7 +16,7 @@ from guiderail.parsers.schema.input_grammars import GrammarError, input_rules
 from guiderail.parsers.schema.json_rules import JsonRules, JsonText
 from guiderail.parsers.schema.members import ObjectFormat
 from guiderail.parsers.schema.resolution import Resolver, lists_every_name
-from guiderail.parsers.schema.shape import Schemas, Shape
+from guiderail.parsers.schema.shape import JSON_TYPES, Schemas, Shape
 from guiderail.parsers.schema.validity import tool_schema_fault
 
 # Past either of these, the remaining tools keep only their names and the form of a call.
@@ -82,7 +82,7 @@ def _sharing_types(text: JsonText, argument_format: ArgumentFormat) -> ArgumentF
 
         def after_key(schemas: Schemas) -> str | None:
             match schemas:
-                case [{"type": str(name)} as schema] if schema.keys() <= _TYPE_ALONE:
+                case [{"type": name} as one] if name in JSON_TYPES and one.keys() <= _TYPE_ALONE:
                     return of_type(name)
             return written.after_key(schemas)
 
