@@ -154,3 +154,8 @@ def order_replicas(
 
 def speculative_config(settings: EngineSettings, device: Device) -> dict[str, Any] | None:
     return speculation(settings, device).config
+
+
+def start_at_zero(counter: Any, **tags: str) -> None:
+    """For a counter of Ray's, whose `inc` refuses 0."""
+    counter._record(0, tags=tags)

@@ -53,6 +53,7 @@ MOVED = {
     "deployments.engine.speculation.grammar_drafts": "deployments.engine.core.grammar_drafts",
     "deployments.grammar_client": "deployments.grammar_service.client",
     "deployments.grammar_service": "deployments.grammar_service.deployment",
+    "deployments.metrics": "start_at_zero=alias_forms.start_at_zero",
     "deployments.engine.vllm_request": "engine_input=alias_forms.engine_input",
     "deployments.ingress.api": "deployments.ingress.http",
     "deployments.ingress.api.app": (
