@@ -9,8 +9,8 @@ from guiderail.deployments.link import Link, LinkServer
 from guiderail.deployments.messages import Admitted, Delta, TokenLogprobs
 
 
-def test_a_few_streams_never_rest_and_a_crowd_rests_a_twentieth_of_a_second_at_most():
-    assert rest_s(1) == rest_s(31) == 0 < rest_s(32) < rest_s(100) < rest_s(10_000) == 0.08
+def test_a_few_streams_never_rest_and_a_crowd_rests_a_tenth_of_a_second_at_most():
+    assert rest_s(1) == rest_s(31) == 0 < rest_s(32) < rest_s(100) < rest_s(10_000) == 0.1
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from typing import TypeGuard
 from guiderail.deployments.messages import Delta, EngineReply
 
 _CROWD = 32
-_WRITES_A_SECOND = 1600
-_LONGEST_REST_S = 0.08
+_WRITES_A_SECOND = 1200
+_LONGEST_REST_S = 0.1
 
 
 def rest_s(streams: int) -> float:
