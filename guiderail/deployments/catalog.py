@@ -5,6 +5,7 @@ the source has changed.
 """
 
 import asyncio
+import ctypes
 import hashlib
 import logging
 import os
@@ -66,6 +67,8 @@ def _key(settings: ModelSettings) -> object:
 def read_family(settings: EngineSettings) -> Family:
     family = load_family(str(applied_folder(settings)), settings.family)
     _ = family.vocabulary.table.digest  # hashed here, not on the event loop at the first request
+    # glibc would keep what parsing the tokenizer took, which is more than the tokenizer itself.
+    ctypes.CDLL(None).malloc_trim(0)
     return family
 
 
