@@ -159,6 +159,7 @@ async def two_ingresses(folder, redis_url, **tenants):
     with (
         patch.object(catalog, "read_family", lambda _: family_of(glm_files())),
         patch.object(pipeline, "broadcast", front.broadcast),
+        patch.object(pipeline.Census, "ingresses", lambda _: len(front.ingresses)),
         patch.object(pipeline.serve, "get_deployment_handle"),
     ):
         await front.start(2)
