@@ -32,7 +32,7 @@ async def test_the_gauge_is_set_for_each_kind_of_trouble():
     publisher = asyncio.create_task(troubles.publish_troubles(look))
     await until(lambda: value("silent_models") == 1)
     publisher.cancel()
-    assert value("missing_models") == value("redis_is_down") == 0
+    assert (value("missing_models"), sum(map(value, troubles._KINDS))) == (0, 1)
 
 
 def test_an_ingress_counts_itself_until_the_controller_lists_any():
