@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.figures import Row
 from benchmarks.load import chat, first_token_ms
 from benchmarks.servers import endpoint
-from benchmarks.tools import costly_answer
+from benchmarks.tools import COMPILE_BEHIND_S, costly_answer
 from tests.support.cluster import Cluster
 from tests.support.redis_server import RedisServer
 
@@ -25,6 +25,6 @@ def restart(start: Start, name: str, model: dict[str, Any], rounds: int) -> Row:
                 to = endpoint(cluster, name)
                 plain_ms = min(first_token_ms(to, chat(max_tokens=2)) for _ in range(5))
                 waits.append([first_token_ms(to, request) - plain_ms for request in requests])
-                time.sleep(2)  # engines report their uses in batches
+                time.sleep(COMPILE_BEHIND_S + 2)  # engines report their uses in batches
     work = "Wait added by a costly schema after a restart"
     return Row(work, "ms", waits[1], waits[0], "its first wait", at_most=0.2)

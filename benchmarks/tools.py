@@ -49,6 +49,10 @@ THERMOSTAT = {
 }
 # For work that a server does behind a request, which must not fall into the next measurement.
 _SETTLE_S = 0.5
+COMPILE_BEHIND_S = 2.5
+"""By then the grammar service has compiled a costly answer that did not wait for it."""
+_PROBES = 10
+_PROBE_PAUSE_S = 0.05
 _schema_numbers = itertools.count()
 
 
@@ -121,14 +125,18 @@ def bystander(pair: Pair) -> Iterator[Row]:
         async with session() as http:
             costly = asyncio.create_task(ask(http, to, costly_answer()))
             waits = []
-            while not (await asyncio.wait([costly], timeout=0.1))[0]:
+            while not (await asyncio.wait([costly], timeout=_PROBE_PAUSE_S))[0]:
                 waits.append(1000 * (await ask(http, to, chat(max_tokens=2))).first_token_s)
             costly.result()
             return waits
 
     def busy_ms(to: Endpoint) -> float:
         idle[to].append(median(first_token_ms(to, chat(max_tokens=2)) for _ in range(9)))
-        waits = asyncio.run(waits_during_a_compile(to))
+        waits: list[float] = []
+        for _ in range(_PROBES):  # A quick compile has room for few of them.
+            if len(waits) < _PROBES:
+                waits += asyncio.run(waits_during_a_compile(to))
+                time.sleep(COMPILE_BEHIND_S)
         return sorted(waits)[len(waits) * 9 // 10]
 
     ours, peer = pair.alternate(busy_ms)

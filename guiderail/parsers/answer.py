@@ -22,6 +22,8 @@ _MAX_NESTING = 32
 _SECONDS_A_CHARACTER = 10e-6
 _SECONDS_A_WALK = 0.04
 _SHARED_FROM_S = 0.25
+# A compiled form repeats the grammar for each rule. Past this, it is too slow to write.
+_STORED_CHARACTERS_A_SECOND = 3e6
 
 _TOKEN_FORMATS = ("token", "exclude_token", "any_tokens", "token_triggered_tags", "token_dispatch")
 _NAMES_TOKENS = "it may match text, but not tokens"
@@ -51,8 +53,9 @@ def own_constraint(kind: ConstraintType, rules: Rules, root: str) -> Constraint:
     """A grammar that is all our own, so that its cost is known."""
     spec = rules.render(root)
     estimated_s = len(spec) * _SECONDS_A_CHARACTER + rules.walks * _SECONDS_A_WALK
+    is_storable = spec.count("\n") * len(spec) < _STORED_CHARACTERS_A_SECOND * estimated_s
     # Without an estimate it waits for the grammar service, which compiles it once for all engines.
-    is_shared = kind is ConstraintType.JSON_SCHEMA and estimated_s > _SHARED_FROM_S
+    is_shared = kind is ConstraintType.JSON_SCHEMA and estimated_s > _SHARED_FROM_S and is_storable
     return Constraint(kind, Syntax.EBNF, spec, None if is_shared else estimated_s)
 
 

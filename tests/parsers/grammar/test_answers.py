@@ -72,9 +72,17 @@ def test_a_plain_prompt_gets_the_constraint_alone():
 
 
 def test_only_a_cheap_schema_may_skip_the_grammar_service():
-    counted = answer("json_schema", {"type": "string", "maxLength": 100})
+    texts = {mark: {"type": "string", "pattern": f"^[a-z {mark}]{{1,12}}$"} for mark in "012345"}
+    patterns = answer("json_schema", {"type": "object", "properties": texts})
     assert plain_constraint(answer("json_schema", PAIR)).is_cheap(timeout_s=30)
-    assert not plain_constraint(counted).is_cheap(timeout_s=30)
+    assert not plain_constraint(patterns).is_cheap(timeout_s=30)
+
+
+@pytest.mark.parametrize(("length", "is_stored"), [(20, True), (64, True), (300, False)])
+def test_a_schema_waits_for_the_service_only_if_that_spares_the_engine(length, is_stored):
+    counted = plain_constraint(answer("json_schema", {"type": "string", "maxLength": length}))
+    assert counted.is_cheap(timeout_s=30) is not is_stored
+    assert not counted.is_cheap(timeout_s=3)
 
 
 def test_a_structural_tag_may_free_the_order_of_keys():
