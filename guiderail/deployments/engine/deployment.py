@@ -13,13 +13,14 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from ray import serve
 
+from guiderail.deployments import bulk
 from guiderail.deployments.engine.config.vllm_arguments import (
     check_engine_settings,
     set_environment,
 )
 from guiderail.deployments.engine.trial import Trial
 from guiderail.deployments.linked import Linked
-from guiderail.deployments.messages import encode, engine_requests
+from guiderail.deployments.messages import encode
 from guiderail.deployments.metrics import publish, publish_ours
 from guiderail.deployments.pressure import PRESSURE, pressure
 from guiderail.deployments.settings import (
@@ -40,6 +41,7 @@ class Engine(Linked):
         warm_keys: int,
     ) -> None:
         super().__init__(self.generate)
+        bulk.favour_the_loop()
         _keep_serves_log_open()
         parsed = EngineSettings.model_validate(settings)
         check_engine_settings(parsed, device)
@@ -70,7 +72,7 @@ class Engine(Linked):
 
     async def generate(self, payload: bytes, **_hints: Any) -> AsyncGenerator[bytes, None]:
         """An EngineRequest in, EngineReplies out. An earlier release's ingress adds keywords."""
-        request = engine_requests.decode(payload)
+        request = bulk.decode_request(payload)
         replies = self._replica.generate(request)
         async with aclosing(self._trial.of(replies) if request.on_trial else replies) as replies:
             async for reply in replies:

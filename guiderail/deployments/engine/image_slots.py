@@ -37,7 +37,7 @@ async def with_images(llm: Any, token_ids: list[int], files: tuple[bytes, ...]) 
 
 
 def decode_images(files: tuple[bytes, ...], mode: str | None) -> list[Any]:
-    pixels = 0
+    files, pixels = tuple(map(bytes, files)), 0
     for number, file in enumerate(files, 1):
         with _blaming_image(number), Image.open(BytesIO(file), formats=_FORMATS) as header:
             pixels += header.width * header.height

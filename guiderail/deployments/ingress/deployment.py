@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
+from guiderail.deployments.bulk import favour_the_loop
 from guiderail.deployments.ingress.http.app import create_app
 from guiderail.deployments.ingress.http.background_responses import BackgroundResponses
 from guiderail.deployments.ingress.pipeline import ClusterPipeline
@@ -17,6 +18,7 @@ from guiderail.deployments.settings import FrontSettings
 @serve.ingress()
 class Ingress:
     def __init__(self, preprocessor: Any, grammar_service: Any) -> None:
+        favour_the_loop()
         self._pipeline = ClusterPipeline(preprocessor, grammar_service)
         self._background = BackgroundResponses(self._pipeline, self._settings)
 

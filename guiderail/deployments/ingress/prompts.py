@@ -10,7 +10,7 @@ import msgspec
 import numpy
 import ray
 
-from guiderail.deployments import messages
+from guiderail.deployments import bulk
 from guiderail.deployments.calls import call_with_retry
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.ingress.contract import PackedPrompt
@@ -30,8 +30,6 @@ T = TypeVar("T")
 _PREPARE_SLACK_S = 30
 # A huge prompt may wait for others, each of which may take minutes to count.
 _HUGE_PATIENCE_S = 3600
-# Holds the prompt's place in a message. It is neither msgpack nor UTF-8.
-_GAP = msgspec.Raw(b"\xc1\xff\xc1")
 
 
 class _Ids(msgspec.Struct, array_like=True, tag=1):
@@ -69,7 +67,7 @@ class Prompts:
             message = f"{model!r} is being replaced or started"
             raise RequestError(message, code=NOT_LOADED, status=503)
         request = self._request(request_id, model, prompt, context=context)
-        prepared = _or_raise(messages.prepare_replies.decode(await self._ask(request, prompt)))
+        prepared = _or_raise(await bulk.decode_reply(await self._ask(request, prompt)))
         return unpack_prompt(prompt.terms, request.template_defaults), prepared
 
     def _request(
@@ -78,22 +76,20 @@ class Prompts:
         settings = self._catalog.models.get(model)
         defaults = json_text(settings.chat_template_kwargs if settings else {})
         return PrepareRequest(
-            request_id, model, _GAP, huge=prompt.huge, template_defaults=defaults, **asked
+            request_id, model, bulk.GAP, huge=prompt.huge, template_defaults=defaults, **asked
         )
 
     async def _ask(self, request: PrepareRequest, prompt: PackedPrompt) -> bytes:
-        """Unlike msgspec and gRPC, `join` and the object store copy with the interpreter free."""
-        head, _, tail = messages.encode(request).partition(_GAP)
-        pieces = head, prompt.whole, tail
-        if not prompt.huge:
-            payload, patience_s = b"".join(pieces), 2 * self.compile_timeout_s + _PREPARE_SLACK_S
+        payload = await bulk.filled(request, [[prompt.whole]])
+        if isinstance(payload, bytes) and not prompt.huge:
+            patience_s = 2 * self.compile_timeout_s + _PREPARE_SLACK_S
             if link := preprocessor_for(prompt.opening, links_to(FRONT_APP), time.monotonic()):
                 with suppress(LinkLost, TimeoutError):
                     async with asyncio.timeout(patience_s):
                         [[reply]] = [one async for one in link.call(payload)]
                     return reply
             return await call_with_retry(self._prepare, payload, patience_s)
-        stored = await asyncio.to_thread(lambda: ray.put(numpy.frombuffer(b"".join(pieces), "B")))
+        stored = await asyncio.to_thread(ray.put, numpy.frombuffer(payload, "B"))
         by_reference = self._prepare.options(_by_reference=True)
         return await call_with_retry(by_reference, stored, _HUGE_PATIENCE_S)
 

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from msgspec import Raw
 from msgspec.structs import replace
 
-from guiderail.deployments import messages
+from guiderail.deployments import bulk, messages
 from guiderail.deployments.catalog import Catalog
 from guiderail.deployments.grammar_service.client import GrammarClient
 from guiderail.deployments.linked import Linked
@@ -49,6 +49,7 @@ T = TypeVar("T")
 class Preprocessor(Linked):
     def __init__(self, grammar_service: Any) -> None:
         super().__init__(self._replies)
+        bulk.favour_the_loop()
         self._grammars = GrammarClient(grammar_service)
         self._catalog = Catalog()
         self._in_threads = 0
@@ -72,8 +73,7 @@ class Preprocessor(Linked):
             reply = await self._prepare(request)
         except RequestError as error:
             reply = messages.encode(Refusal.of(error))
-        # Ray hands an array over without a copy, and bytes with one.
-        return numpy.frombuffer(reply, "B") if request.huge else reply
+        return numpy.frombuffer(reply, "B") if request.huge else bytes(reply)
 
     async def __del__(self) -> None:
         await self._link.drain()
@@ -81,7 +81,7 @@ class Preprocessor(Linked):
     async def _replies(self, payload: bytes) -> AsyncGenerator[bytes, None]:
         yield await self.prepare(payload)
 
-    async def _prepare(self, request: PrepareRequest) -> bytes:
+    async def _prepare(self, request: PrepareRequest) -> bulk.Payload:
         family = await self._catalog.family(request.model)
         work = partial(read_prompt, PickleBuffer(request.prompt), replace(request, prompt=Raw()))
         if request.huge:
@@ -103,7 +103,7 @@ class Preprocessor(Linked):
         if constraint:
             grammar = {"constraint": constraint, "quick_grammar": quick}
             prepared = replace(prepared, **grammar, compile_s=time.monotonic() - rendered_at)
-        return messages.encode(prepared)
+        return await bulk.encode(prepared)
 
     async def _with_lark(
         self, request: PrepareRequest, terms: Conversation, family: Family

@@ -36,6 +36,10 @@ def test_transparency_is_kept_only_where_the_model_paints_its_own_background():
     assert decoded(clear, mode=None)[0].mode == "RGBA"
 
 
+def test_an_image_may_be_a_view_of_its_message():
+    assert decoded(memoryview(image_file("red")))[0].getpixel((0, 0)) == (255, 0, 0)
+
+
 @pytest.mark.parametrize(
     "bad",
     [b"", b"not an image", image_file("red")[:60], image_file("red", kind="EPS")],
@@ -104,7 +108,7 @@ async def test_images_reach_the_model_and_count_against_its_context(tmp_path):
 
         first, second = (
             await run(engine, asking(prompt, red)),
-            await run(engine, asking(prompt, blue)),
+            await run(engine, asking(prompt, memoryview(blue))),
         )
         assert first.admitted.prompt_tokens == 2 + PATCHES
         assert first.deltas[0].logprobs[0] != second.deltas[0].logprobs[0]

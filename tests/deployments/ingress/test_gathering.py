@@ -6,7 +6,8 @@ from guiderail.deployments import messages
 from guiderail.deployments.ingress.routing import gathering, pools
 from guiderail.deployments.ingress.routing.gathering import merged, rest_s
 from guiderail.deployments.link import Link, LinkServer
-from guiderail.deployments.messages import Admitted, Delta, TokenLogprobs
+from guiderail.deployments.messages import Admitted, Delta, EngineRequest, Prepared, TokenLogprobs
+from guiderail.parsers.sampling import Sampling
 
 
 def test_a_few_streams_never_rest_and_a_crowd_rests_a_tenth_of_a_second_at_most():
@@ -40,7 +41,8 @@ async def test_in_a_crowd_a_first_token_never_waits_and_later_ones_travel_togeth
     monkeypatch.setattr(pools, "links_to", lambda _: {"replica": link})
     for name, value in {"_CROWD": 1, "_WRITES_A_SECOND": 1e-3, "_LONGEST_REST_S": 1e3}.items():
         monkeypatch.setattr(gathering, name, value)
-    replies = pools.Pools().generate("model", "replica", "a request")
+    request = EngineRequest("turn", Prepared(b"", "digest"), Sampling())
+    replies = pools.Pools().generate("model", "replica", request)
 
     for prompt_reply in Admitted("replica", 1, 9), Delta([]), Delta([]), Delta([1]):
         script.put_nowait(prompt_reply)

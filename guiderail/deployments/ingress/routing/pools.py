@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from guiderail import limits
-from guiderail.deployments import messages
+from guiderail.deployments import bulk, messages
 from guiderail.deployments.calls import REPLICA_LOST, RETRY_PAUSE_S, detached
 from guiderail.deployments.ingress.routing.gathering import merged, rest_s
 from guiderail.deployments.ingress.routing.homes import Homes
@@ -25,7 +25,7 @@ from guiderail.deployments.settings import ENGINE_DEPLOYMENT, engine_app
 _FIRST_PUSH_WAIT_S = 5.0
 _BROADCAST_WAIT_S = 10.0
 
-Sendable = Union[bytes, "ray.ObjectRef[bytes]"]
+Sendable = Union[bytes, "ray.ObjectRef[bulk.Payload]"]
 
 
 class Pools:
@@ -47,7 +47,7 @@ class Pools:
         self, model: str, replica: str, request: EngineRequest
     ) -> AsyncGenerator[EngineReply, None]:
         """Just ends if the replica is lost."""
-        payload = await sendable(messages.encode(request))
+        payload = await sendable(await bulk.encode(request))
         link = links_to(engine_app(model)).get(replica)
         has_written = False
         if link and isinstance(payload, bytes):
@@ -86,10 +86,11 @@ class Pools:
         return [messages.engine_loads.decode(reply) for reply in replies]
 
 
-async def sendable(payload: bytes) -> Sendable:
+async def sendable(payload: bulk.Payload) -> Sendable:
     """A large payload travels through Ray's object store, as a socket would hold both loops."""
-    is_small = len(payload) <= limits.HUGE_BYTES
-    return payload if is_small else await asyncio.to_thread(ray.put, payload)
+    if isinstance(payload, bytes) and len(payload) <= limits.HUGE_BYTES:
+        return payload
+    return await asyncio.to_thread(ray.put, payload)
 
 
 async def broadcast(handle: Any, method: str) -> list[Any]:
