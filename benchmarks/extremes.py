@@ -16,7 +16,7 @@ from typing import Any
 import redis
 
 from benchmarks import huge
-from benchmarks.figures import Row, alternate
+from benchmarks.figures import Row
 from benchmarks.load import post
 from benchmarks.servers import endpoint
 from benchmarks.sharing import Start
@@ -43,12 +43,7 @@ def beside_images(start: Start, rounds: int) -> Iterator[Row]:
         ):
             to = endpoint(cluster, "k3")
             huge.wait_ms(sender, None, to)  # An engine's first steps are slow.
-            shapes = (None, *huge.IMAGES)
-            idle, *waits = alternate(
-                rounds, *(lambda shape=shape: huge.wait_ms(sender, shape, to) for shape in shapes)
-            )
-    for shape, ours in zip(huge.IMAGES, waits, strict=True):
-        yield Row(f"Longest wait for a chunk while another sends {shape}", "ms", ours, idle, "idle")
+            yield from huge.beside_idle(sender, list(huge.IMAGES), to, rounds)
 
 
 def stored_conversation(start: Start) -> Row:

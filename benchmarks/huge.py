@@ -31,6 +31,7 @@ _NEARLY_ALL = limits.BODY_BYTES - limits.MIB
 _VALUES = limits.JSON_VALUES - 100
 _SENTENCE = "the tide turns at noon, and a boat that waits for it leaves the harbour first."
 _IDLE_S = 2
+_WORK = "Longest wait for a chunk while another sends"
 
 
 def prose(characters: int) -> str:
@@ -127,17 +128,20 @@ def wait_ms(sender: Executor, shape: str | None, to: Endpoint) -> float:
     return longest
 
 
+def beside_idle(sender: Executor, shapes: list[str], to: Endpoint, rounds: int) -> Iterator[Row]:
+    sides = (partial(wait_ms, sender, shape, to) for shape in (None, *shapes))
+    idle, *waits = alternate(rounds, *sides)
+    for shape, ours in zip(shapes, waits, strict=True):
+        yield Row(f"{_WORK} {shape}", "ms", ours, idle, "idle")
+
+
 def bystander(pair: Pair) -> Iterator[Row]:
     """The peer states no limits, so it is sent only what a real agent would send."""
-    work = "Longest wait for a chunk while another sends"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
         sides = (partial(wait_ms, sender, MILLION_TOKENS, to) for to in (pair.ours, pair.peer))
-        yield Row(f"{work} {MILLION_TOKENS}", "ms", *alternate(min(pair.rounds, 2), *sides))
-        idle = [wait_ms(sender, None, pair.ours)]
-        for shape in SHAPES:
-            if shape != MILLION_TOKENS:
-                waits = [wait_ms(sender, shape, pair.ours)]
-                yield Row(f"{work} {shape}", "ms", waits, idle, "idle")
+        yield Row(f"{_WORK} {MILLION_TOKENS}", "ms", *alternate(min(pair.rounds, 3), *sides))
+        shapes = [shape for shape in SHAPES if shape != MILLION_TOKENS]
+        yield from beside_idle(sender, shapes, pair.ours, min(pair.rounds, 3))
 
 
 def main() -> None:

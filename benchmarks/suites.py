@@ -116,7 +116,7 @@ class Suites:
             models = {name: self._sized(model) for name, model in config["models"].items()}
             return self._cluster(config | {"models": models})
 
-        yield from extremes.beside_images(start, min(self.rounds, 3))
+        yield from extremes.beside_images(start, self.rounds)
         yield extremes.stored_conversation(start)
         yield extremes.admission(min(self.rounds, 3))
 
