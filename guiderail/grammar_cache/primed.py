@@ -8,6 +8,7 @@ grammar, and is dropped.
 
 import os
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     import xgrammar
 
 _NICENESS = 10
+# The request that took the last compiler has its first step ahead, on the same cores.
+_PAUSE_S = 0.05
 
 
 class PrimedCompiler:
@@ -40,6 +43,7 @@ class PrimedCompiler:
         try:
             return spare.result().compile_grammar(ebnf)
         finally:
+            self._background.submit(time.sleep, _PAUSE_S)
             self._spare = self._background.submit(self._primed)
 
     def close(self) -> None:

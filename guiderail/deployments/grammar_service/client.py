@@ -30,6 +30,7 @@ REPLACEMENT_WAIT_S = 90.0
 
 _KNOWN_KEYS = 20_000
 _MOST_CALLS_BEHIND = 256
+_FIRST_STEP_S = 0.1
 _LONGEST_CALL_S = 3600.0
 _LOOKUPS = counter("grammar_lookups", "By whether the service had to be asked.", "type", "result")
 
@@ -83,8 +84,8 @@ class GrammarClient:
 
     async def _check(self, key: str, request: GrammarRequest, later: bool) -> RequestError | None:
         try:
-            if later:  # The engine's own compile may need the same cores.
-                await asyncio.sleep(request.constraint.estimated_s or 0)
+            if later:  # The engine's own compile and first step may need the same cores.
+                await asyncio.sleep((request.constraint.estimated_s or 0) + _FIRST_STEP_S)
             self._quick[key] = (await self._ask(request)).quick
         except RequestError as error:
             if error.status == 400:
