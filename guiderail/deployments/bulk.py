@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 import numpy
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from guiderail import limits
 from guiderail.deployments import messages
@@ -29,6 +29,8 @@ _SWITCH_INTERVAL_S = 0.0005
 
 
 class _PreparedInPlace(Prepared, frozen=True, tag=1):
+    """Only for decoding, since a struct equals none of another class."""
+
     images: tuple[memoryview, ...] = ()  # type: ignore[assignment]
 
 
@@ -70,11 +72,13 @@ async def decode_reply(payload: Payload) -> Prepared | Refusal:
     """An array's images are views of a copy, as a turn must not keep it in the object store."""
     if isinstance(payload, bytes):
         return messages.prepare_replies.decode(payload)
-    return _replies_in_place.decode((await asyncio.to_thread(payload.copy)).data)
+    reply = _replies_in_place.decode((await asyncio.to_thread(payload.copy)).data)
+    return reply if isinstance(reply, Refusal) else Prepared(*astuple(reply))
 
 
 def decode_request(payload: Payload) -> EngineRequest:
     """An array's images are views of it."""
     if isinstance(payload, bytes):
         return messages.engine_requests.decode(payload)
-    return _requests_in_place.decode(payload.data)
+    request_id, prepared, *rest = astuple(_requests_in_place.decode(payload.data))
+    return EngineRequest(request_id, Prepared(*astuple(prepared)), *rest)

@@ -58,6 +58,7 @@ class Prepared(_Message, frozen=True, tag=1):
     table_digest: str
     constraint: Constraint | None = None
     images: tuple[bytes, ...] = ()
+    """Views in a large message, as `bulk.py` decodes it."""
     quick_grammar: bool = False
     left_out: tuple[str, ...] = ()
     """What the model is not shown, each as `KIND` or `KIND:NAME`."""

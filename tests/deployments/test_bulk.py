@@ -2,7 +2,6 @@ import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.structs import astuple
 
 from guiderail import limits
 from guiderail.deployments import bulk, messages
@@ -40,9 +39,9 @@ async def test_large_images_pass_from_a_preprocessor_to_an_engine_as_views():
     prepared = await bulk.decode_reply(stored)
     stored[:] = 0  # The object store may now use it for something else.
     payload = await bulk.encode(EngineRequest("turn", prepared, Sampling()))
-    arrived = bulk.decode_request(payload).prepared
-    assert astuple(arrived) == astuple(prepared_with(LARGE))
-    assert numpy.shares_memory(numpy.frombuffer(arrived.images[0], "B"), payload)
+    arrived = bulk.decode_request(payload)
+    assert arrived == EngineRequest("turn", prepared_with(LARGE), Sampling())
+    assert numpy.shares_memory(numpy.frombuffer(arrived.prepared.images[0], "B"), payload)
 
 
 async def test_a_huge_request_can_be_refused():

@@ -70,7 +70,7 @@ class Engine(Linked):
         self._replica.max_queued = config["max_queued"]
         self._replica.give_up_after(config.get("stall_timeout_s", STALL_TIMEOUT_S))
 
-    async def generate(self, payload: bytes, **_hints: Any) -> AsyncGenerator[bytes, None]:
+    async def generate(self, payload: bulk.Payload, **_hints: Any) -> AsyncGenerator[bytes, None]:
         """An EngineRequest in, EngineReplies out. An earlier release's ingress adds keywords."""
         request = bulk.decode_request(payload)
         replies = self._replica.generate(request)

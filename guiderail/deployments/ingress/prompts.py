@@ -79,7 +79,7 @@ class Prompts:
             request_id, model, bulk.GAP, huge=prompt.huge, template_defaults=defaults, **asked
         )
 
-    async def _ask(self, request: PrepareRequest, prompt: PackedPrompt) -> bytes:
+    async def _ask(self, request: PrepareRequest, prompt: PackedPrompt) -> Any:
         payload = await bulk.filled(request, [[prompt.whole]])
         if isinstance(payload, bytes) and not prompt.huge:
             patience_s = 2 * self.compile_timeout_s + _PREPARE_SLACK_S
