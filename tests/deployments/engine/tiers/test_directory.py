@@ -64,7 +64,8 @@ def test_a_damaged_file_is_not_used_and_is_written_again(tmp_path, damage):
 
 def test_the_least_recently_used_blocks_go_whichever_model_wrote_them(tmp_path):
     old, new = opened(tmp_path, b"old"), opened(tmp_path, b"new")
-    opening, ended = keys("opening", 8), keys("ended", 8)
+    # A block is marked once between sweeps, so the first needs enough that is older, even if late.
+    opening, ended = keys("opening", 8), keys("ended", 20)
     (tmp_path / "notes.txt").write_text("Not ours.")
     old.keep(ended, block_of)
     for turn in range(60):
