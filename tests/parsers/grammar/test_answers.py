@@ -78,7 +78,9 @@ def test_only_a_cheap_schema_may_skip_the_grammar_service():
     assert not plain_constraint(patterns).is_cheap(timeout_s=30)
 
 
-@pytest.mark.parametrize(("length", "is_stored"), [(20, True), (64, True), (300, False)])
+@pytest.mark.parametrize(
+    ("length", "is_stored"), [(20, True), (64, True), (100, False), (300, False)]
+)
 def test_a_schema_waits_for_the_service_only_if_that_spares_the_engine(length, is_stored):
     counted = plain_constraint(answer("json_schema", {"type": "string", "maxLength": length}))
     assert counted.is_cheap(timeout_s=30) is not is_stored
